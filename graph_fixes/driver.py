@@ -1,0 +1,64 @@
+"""Runs the passes in order, again and again, until none changes the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from graph_fixes.files import OLDEST_OPSET
+from graph_fixes.model import Model
+from graph_fixes.origin import Origin
+from graph_fixes.passes import PASSES
+from graph_fixes.rewrite import Changes, Pass
+from graph_fixes.target import Target
+
+# Every round leaves a right graph, so stopping early can only leave something unmended.
+MAX_ROUNDS = 12
+
+
+class PassError(Exception):
+    """A pass crashed: a fault of ours, not of the model."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the pass {name} failed")
+        self.name = name
+
+
+@dataclass
+class Applied:
+    """What one pass did, over all rounds."""
+
+    name: str
+    count: int = 0
+    origins: list[Origin] = field(default_factory=list)
+
+
+def steps(
+    model: Model, target: Target, passes: Sequence[Pass] = PASSES
+) -> Iterator[tuple[str, Changes]]:
+    """Edit `model` in place, pausing after each run of a pass that changed it."""
+    if model.opset < OLDEST_OPSET:
+        return
+    model.remove_dead_nodes()
+    idle = 0
+    for step in list(passes) * MAX_ROUNDS:
+        try:
+            changes = step.run(model, target)
+        except Exception as error:
+            raise PassError(step.name) from error
+        idle = 0 if changes else idle + 1
+        if changes:
+            model.remove_dead_nodes()
+            yield step.name, changes
+        elif idle == len(passes):
+            return
+
+
+def run_passes(model: Model, target: Target, passes: Sequence[Pass] = PASSES) -> list[Applied]:
+    """Edit `model` in place, and say what each pass did."""
+    applied: dict[str, Applied] = {}
+    for name, changes in steps(model, target, passes):
+        entry = applied.setdefault(name, Applied(name))
+        entry.count += len(changes)
+        entry.origins = list(dict.fromkeys([*entry.origins, *filter(None, changes)]))
+    return list(applied.values())

@@ -1,0 +1,115 @@
+"""Questions that passes ask of a graph. Nothing here changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from graph_fixes.target import Dim
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
+FLOAT_TYPES = (*HALF_TYPES, np.dtype(np.float32), np.dtype(np.float64))
+# How ONNX's shape inference, and ours, begin the name of a size that they cannot express.
+UNKNOWN_SIZE = "unk__"
+
+UNARY = frozenset(
+    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor "
+    "Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu "
+    "Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu".split()
+)
+BROADCASTING = frozenset(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less "
+    "LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor".split()
+)
+ELEMENTWISE = UNARY | BROADCASTING | {"Clip"}
+RANDOM = frozenset(
+    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform "
+    "RandomUniformLike".split()
+)
+
+
+def is_standard(node: gs.Node) -> bool:
+    return node.domain in (None, "", "ai.onnx")
+
+
+def producer(tensor: gs.Tensor | None, *ops: str) -> gs.Node | None:
+    """The standard node that makes `tensor`, if it is one of `ops` (or any, with none given)."""
+    if tensor is None or not tensor.inputs:
+        return None
+    node = tensor.inputs[0]
+    return node if is_standard(node) and (not ops or node.op in ops) else None
+
+
+def operand(node: gs.Node, index: int) -> gs.Tensor | None:
+    """An optional input, or None where it is left out."""
+    present = index < len(node.inputs) and not node.inputs[index].is_empty()
+    return node.inputs[index] if present else None
+
+
+def operands(node: gs.Node) -> list[gs.Tensor]:
+    return [tensor for tensor in node.inputs if not tensor.is_empty()]
+
+
+def constant(tensor: gs.Tensor | None) -> np.ndarray | None:
+    return tensor.values if isinstance(tensor, gs.Constant) else None
+
+
+def integers(tensor: gs.Tensor | None) -> list[int] | None:
+    values = constant(tensor)
+    return None if values is None else [int(value) for value in values.reshape(-1)]
+
+
+def scalar(tensor: gs.Tensor | None) -> float | None:
+    """The value of a constant with one element."""
+    values = constant(tensor)
+    return values.item() if values is not None and values.size == 1 else None
+
+
+def rank(tensor: gs.Tensor) -> int | None:
+    return None if tensor.shape is None else len(tensor.shape)
+
+
+def is_static(shape: Sequence[Dim] | None) -> bool:
+    return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def is_named(dim: Dim) -> bool:
+    """A number, or an expression that means something outside the graph."""
+    return isinstance(dim, int) or (dim is not None and not dim.startswith(UNKNOWN_SIZE))
+
+
+def same_dim(first: Dim, second: Dim) -> bool:
+    """Whether two dimensions are equal at every size, as far as is known."""
+    return first is not None and first == second
+
+
+def same_shape(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> bool:
+    if first is None or second is None or len(first) != len(second):
+        return False
+    return all(map(same_dim, first, second))
+
+
+def onnx_type(dtype: np.typing.DTypeLike) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def has_subgraphs(node: gs.Node) -> bool:
+    return any(isinstance(value, gs.Graph) for value in node.attrs.values())
+
+
+def node_proto(node: gs.Node) -> onnx.NodeProto:
+    """A node with no subgraphs, for ONNX's own inference and evaluation."""
+    proto = onnx.helper.make_node(
+        node.op, [t.name for t in node.inputs], [t.name for t in node.outputs], node.name
+    )
+    for key, value in node.attrs.items():
+        if isinstance(value, gs.Constant):
+            value = onnx.numpy_helper.from_array(value.values)
+        if isinstance(value, int | float | str | list | onnx.TensorProto):
+            proto.attribute.append(onnx.helper.make_attribute(key, value))
+    return proto
