@@ -1,0 +1,63 @@
+"""A PyTorch model to a TensorRT engine that is fast and shown to be right, in one call."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bridge.errors import (
+    BridgeError,
+    BuildError,
+    BundleError,
+    CallError,
+    ExportError,
+    FixError,
+    PrecisionError,
+    ProfileError,
+    RunError,
+    UsageError,
+    VerificationError,
+)
+from bridge.options import Options, Tolerance
+
+if TYPE_CHECKING:
+    from bridge.bundle import load
+    from bridge.pipeline import export_and_build
+    from bridge.report import Report
+    from bridge.runtime import Engine
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BridgeError",
+    "BuildError",
+    "BundleError",
+    "CallError",
+    "Engine",
+    "ExportError",
+    "FixError",
+    "Options",
+    "PrecisionError",
+    "ProfileError",
+    "Report",
+    "RunError",
+    "Tolerance",
+    "UsageError",
+    "VerificationError",
+    "export_and_build",
+    "load",
+]
+
+# Imported on first use, so that serving a bundle never imports torch or the graph tools.
+_HOMES = {
+    "Engine": "bridge.runtime",
+    "Report": "bridge.report",
+    "export_and_build": "bridge.pipeline",
+    "load": "bridge.bundle",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,31 @@
+"""The copy of the graph that TensorRT's parser reads, with the spellings that only it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graph_fixes import Origin
+
+
+def _attention(node: ir.Node) -> None:
+    # Otherwise the build fails wherever no fused kernel fits, which is always so in float32.
+    node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))
+
+
+_RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {"Attention": _attention}
+
+
+def write_parser_copy(graph: Path, copy: Path) -> dict[str, Origin]:
+    """The copy points to the same weights file. Returns origins, by node and by tensor name."""
+    model = ir.load(graph)
+    origins = {}
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if node.domain == "" and node.op_type in _RESPELLINGS:
+            _RESPELLINGS[node.op_type](node)
+        if origin := Origin.from_metadata(node.metadata_props):
+            origins.update({named.name: origin for named in (*node.outputs, node) if named.name})
+    ir.save(model, copy)
+    return origins

@@ -1,0 +1,65 @@
+"""Turns an exception from inside torch into an ExportError at the user's line."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from bridge.errors import ExportError, Place, summary
+from graph_fixes import Origin
+from graph_fixes.origin import is_user_file
+
+
+def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
+    chain = list(_causes(error))
+    origin = _origin(chain, model)
+    if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in chain):
+        why = "Python needs a tensor's value here, but a traced model has shapes alone."
+        advice = "compute both sides and choose with torch.where, or use torch.cond."
+        return ExportError(
+            "The model's control flow depends on its data.", places=[Place(origin, why, advice)]
+        )
+    return ExportError(
+        "The model could not be exported.",
+        "Rewrite that line with other tensor operators. torch's whole trace is this error's __cause__.",
+        [Place(origin, summary(chain[-1]))],
+    )
+
+
+def example_error(error: Exception, model: torch.nn.Module) -> ExportError:
+    return ExportError(
+        "The model itself fails on the example.",
+        "Pass arguments that model(*args, **kwargs) runs with.",
+        [Place(_origin([error], model), summary(error))],
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _origin(chain: list[BaseException], model: torch.nn.Module) -> Origin | None:
+    paths = {id(module): path for path, module in model.named_modules()}
+    for error in reversed(chain):
+        frames = list(traceback.walk_tb(error.__traceback__))
+        inside = [i for i, (frame, _) in enumerate(frames) if _module_id(frame) in paths]
+        if inside:
+            stack = traceback.StackSummary.extract(iter(frames[inside[0] :]))
+            own = [i for i in inside if is_user_file(frames[i][0].f_code.co_filename)] or inside
+            return Origin.from_stack_trace(
+                "".join(stack.format()), paths[_module_id(frames[own[-1]][0])]
+            )
+    # A failure after tracing quotes the stack trace of the node at fault.
+    return next(
+        filter(None, (Origin.from_stack_trace(str(error)) for error in reversed(chain))), None
+    )
+
+
+def _module_id(frame: FrameType) -> int:
+    return id(frame.f_locals.get("self"))

@@ -1,0 +1,98 @@
+"""Eager PyTorch as the reference that graphs and engines are checked against."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from bridge.export.call import ExampleCall
+from bridge.export.scope import borrowed
+from bridge.nesting import Tree
+from bridge.runtime import arrays
+from bridge.signature import Signature
+
+
+class EagerReference:
+    def __init__(self, model: torch.nn.Module, call: ExampleCall, signature: Signature) -> None:
+        self._model = model
+        self._call = call
+        self._signature = signature
+
+    def __call__(
+        self, inputs: Sequence[np.ndarray], *, may_be_invalid: bool = False
+    ) -> list[np.ndarray]:
+        model, devices = self._model, [tensor.device for tensor in self._call.tensors.values()]
+        if may_be_invalid and any(device.type == "cuda" for device in devices):
+            # On the GPU, an index out of range ends the process's use of CUDA.
+            model, devices = copy.deepcopy(model).cpu(), [torch.device("cpu")] * len(devices)
+        # Copies, since the model may write into its inputs.
+        tensors = [
+            arrays.to_torch(array.copy(), device)
+            for array, device in zip(inputs, devices, strict=True)
+        ]
+        args, kwargs = self._call.with_tensors(tensors)
+        with borrowed(model), _full_float32(), _StableOrder():
+            result = model(*args, **kwargs)
+        leaves = _leaves(self._signature.result, result)
+        return [
+            np.array(arrays.to_numpy(leaf))
+            if isinstance(leaf, torch.Tensor)
+            else np.array(leaf, spec.dtype)
+            for leaf, spec in zip(leaves, self._signature.outputs, strict=True)
+        ]
+
+
+def _leaves(tree: Tree, value: Any) -> list[Any]:
+    if tree.kind in ("tensor", "number", "constant"):
+        return [] if tree.kind == "constant" else [value]
+    items = tree.items_of(value, "The model's result")
+    return [
+        leaf
+        for child, item in zip(tree.children, items, strict=True)
+        for leaf in _leaves(child, item)
+    ]
+
+
+@contextlib.contextmanager
+def _full_float32() -> Iterator[None]:
+    """On a GPU, PyTorch may round to TF32, which would hide faults of that size."""
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value
+
+
+class _StableOrder(TorchFunctionMode):
+    """PyTorch leaves the order of equal elements open, and ONNX takes the first one first."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or "out" in kwargs:
+            return func(*args, **kwargs)
+        if func in (torch.sort, torch.Tensor.sort, torch.argsort, torch.Tensor.argsort):
+            named = dict(zip(("dim", "descending"), args[1:], strict=False))
+            return func(*args[:1], **{**named, **kwargs, "stable": True})
+        if func in (torch.topk, torch.Tensor.topk):
+            return _stable_topk(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _stable_topk(
+    input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    if input.dim() == 0:
+        return torch.topk(input, k, dim, largest, sorted)
+    ordered = torch.sort(input, dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])

@@ -1,0 +1,190 @@
+"""Traces the model with torch.export, with the interceptions on and the user's lines recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import linecache
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.fx.experimental._config as shape_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+
+from bridge import shapes
+from bridge.export.call import ExampleCall
+from bridge.export.dynamic import Axes
+from bridge.export.interceptions import INTERCEPTIONS
+from bridge.export.scope import borrowed
+from bridge.nesting import Tree
+from bridge.runtime import arrays
+from graph_fixes.origin import is_user_file
+
+# The user's model is this attribute of the traced module, and so begins every module path.
+MODEL_ATTRIBUTE = "model"
+
+
+@dataclass
+class Trace:
+    program: torch.export.ExportedProgram = field(init=False)
+    result: Tree = field(init=False)
+    # Output name -> the type that the model returns it in.
+    output_types: dict[str, str] = field(default_factory=dict)
+    # The sizes of the inputs while tracing: torch's symbols, or numbers.
+    input_shapes: list[list[Any]] = field(default_factory=list)
+    changed_inputs: list[str] = field(default_factory=list)
+    shape_env: Any = None
+    # Index of a guard in `shape_env` -> the user's frame, for guards that an operator raised.
+    guard_frames: dict[int, str] = field(default_factory=dict)
+
+
+def trace(
+    model: torch.nn.Module,
+    call: ExampleCall,
+    axes: Axes,
+    ranges: dict[str, tuple[int, int]],
+    sizes: shapes.Sizes,
+) -> Trace:
+    """Trace at `sizes`. Only shapes matter there, so the tensors are never filled."""
+    whole = shapes.Profile({name: (low, sizes[name], high) for name, (low, high) in ranges.items()})
+    tensors, dynamic = [], []
+    for example, dims in zip(call.tensors.values(), axes.dims.values(), strict=True):
+        spans = [whole.range_of(dim) for dim in dims]
+        tensor = torch.empty(
+            [span[1] for span in spans], dtype=example.dtype, device=example.device
+        )
+        tensors.append(torch.view_as_real(tensor).clone() if tensor.is_complex() else tensor)
+        # AUTO lets the trace go on where the model narrows a size; what it did is read afterwards.
+        dynamic.append(
+            {
+                i: torch.export.Dim.AUTO(min=low, max=high)
+                for i, (low, _, high) in enumerate(spans)
+                if low < high
+            }
+        )
+    record = Trace()
+    # Without this, torch takes every dynamic size to be 2 or more.
+    with borrowed(model), shape_config.patch(backed_size_oblivious=True):
+        flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, record))
+        spec = (tuple(dynamic),) if tensors else None
+        record.program = torch.export.export(
+            flat, tuple(tensors), dynamic_shapes=spec, strict=False
+        )
+    return record
+
+
+class _FlatModel(torch.nn.Module):
+    """Tensors in and tensors out, whatever the model's own arguments and result."""
+
+    def __init__(self, model: torch.nn.Module, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.add_module(MODEL_ATTRIBUTE, model)
+        self.training = False
+        self._run = run
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self._run(getattr(self, MODEL_ATTRIBUTE), tensors)
+
+
+def _run(
+    model: torch.nn.Module,
+    flat: Sequence[torch.Tensor],
+    call: ExampleCall,
+    axes: Axes,
+    record: Trace,
+) -> tuple[torch.Tensor, ...]:
+    # Clones, so that a model that writes into its inputs still gives a pure graph.
+    tensors = [
+        torch.view_as_complex(tensor.clone()) if example.is_complex() else tensor.clone()
+        for tensor, example in zip(flat, call.tensors.values(), strict=True)
+    ]
+    record.input_shapes = [list(tensor.shape) for tensor in tensors]
+    record.shape_env = next((tensor.fake_mode.shape_env for tensor in flat), None)  # type: ignore[attr-defined]
+    sizes = axes.solve(record.input_shapes)
+    for dim, size in zip(axes.all_dims(), itertools.chain(*record.input_shapes), strict=True):
+        torch._check(size == shapes.evaluate(dim, sizes))
+    args, kwargs = call.with_tensors(tensors)
+    with _Tracing(record):
+        result = _call(model, args, kwargs)
+    record.changed_inputs = [
+        name
+        for name, t in zip(call.tensors, tensors, strict=True)
+        if not t.is_inference() and t._version
+    ]
+    record.result, leaves = call.flatten_result(result)
+    outputs = [
+        leaf if isinstance(leaf, torch.Tensor) else _number_as_tensor(leaf)
+        for leaf in leaves.values()
+    ]
+    record.output_types = {
+        name: arrays.dtype_name(t.dtype) for name, t in zip(leaves, outputs, strict=True)
+    }
+    return tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in outputs)
+
+
+def _number_as_tensor(number: Any) -> torch.Tensor:
+    types = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+    return torch.scalar_tensor(number, dtype=types[type(number)])
+
+
+def _call(model: torch.nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not isinstance(model, torch.fx.GraphModule) or not any(
+        n.stack_trace for n in model.graph.nodes
+    ):
+        return model(*args, **kwargs)
+    # Node by node, so that the new nodes get the source lines of the old ones.
+    bound = inspect.signature(model.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    with torch.fx.traceback.preserve_node_meta():
+        return torch.fx.Interpreter(model).run(*bound.args)
+
+
+class _Tracing(TorchFunctionMode):
+    """Sees each torch function that the model calls, for this trace alone."""
+
+    def __init__(self, record: Trace) -> None:
+        super().__init__()
+        self._record = record
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # torch.cond traces its branches with dynamo.
+            return func(*args, **kwargs)
+        guards = self._record.shape_env.guards if self._record.shape_env else []
+        proxy_mode = get_proxy_mode()
+        graph = proxy_mode.tracer.graph if proxy_mode else None
+        guard_count, node_count = len(guards), len(graph.nodes) if graph else 0
+        result = NotImplemented
+        if func in INTERCEPTIONS:
+            result = INTERCEPTIONS[func](*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        new_nodes = (
+            list(itertools.islice(reversed(graph.nodes), max(len(graph.nodes) - node_count, 0)))
+            if graph
+            else []
+        )
+        if (new_nodes or len(guards) > guard_count) and (frame := _user_frame()):
+            self._record.guard_frames.update(dict.fromkeys(range(guard_count, len(guards)), frame))
+            # torch records only the frames that are named `forward`, and so misses helper functions.
+            for node in new_nodes:
+                node.stack_trace = f"{node.stack_trace or ''}\n{frame}"
+        return result
+
+
+def _user_frame() -> str | None:
+    """The innermost frame of the model's own code, as a traceback prints it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _run.__code__:
+        file = frame.f_code.co_filename
+        if is_user_file(file) and file != contextlib.__file__:
+            text = linecache.getline(file, frame.f_lineno).strip()
+            return f'  File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}\n    {text}'
+        frame = frame.f_back
+    return None

@@ -1,0 +1,187 @@
+"""How tensors are nested in a call's arguments and result, as data that JSON can hold."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.errors import CallError, UsageError
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Record(dict[str, Any]):
+    """A dataclass or a Hugging Face output: answers to `out.logits`, `out["logits"]` and `out[0]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"no output {name!r}; there are {', '.join(self)}")
+        return self[name]
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+@dataclass(frozen=True)
+class Tree:
+    # "tensor", "number" (a Python number that the graph computes), "constant",
+    # or a container: "tuple", "list", "dict", "namedtuple", "record".
+    kind: str
+    # A tensor's or number's name in the graph, a constant's value, or a namedtuple's type name.
+    value: Any = None
+    keys: tuple[Any, ...] = ()
+    children: tuple[Tree, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Tree:
+        children = tuple(map(cls.from_json, data["children"]))
+        return cls(data["kind"], data["value"], tuple(data["keys"]), children)
+
+    def names(self) -> list[str]:
+        if self.kind in ("tensor", "number"):
+            return [self.value]
+        return [name for child in self.children for name in child.names()]
+
+    def collect(self, value: Any, path: str, leaves: list[Any]) -> None:
+        """Append the tensors of `value`, which must be nested like this tree."""
+        if self.kind == "tensor":
+            leaves.append(value)
+        elif self.kind == "constant":
+            if not is_constant(value) or as_constant(value) != self.value:
+                given = repr(value) if is_constant(value) else f"a {type(value).__name__}"
+                raise CallError(
+                    f"{path} is {given}, but the engine was built with {self.value!r}.",
+                    "Arguments that are not tensors are fixed when the model is exported.",
+                )
+        else:
+            for key, child, item in zip(
+                self.keys, self.children, self.items_of(value, path), strict=True
+            ):
+                child.collect(item, f"{path}[{key!r}]", leaves)
+
+    def items_of(self, value: Any, path: str) -> list[Any]:
+        """The items of a container that is laid out like this node, in this node's order."""
+        _, items = open_container(value) or ("", {})
+        if isinstance(value, tuple | list) and self.kind != "dict" and len(value) == len(self.keys):
+            return list(value)
+        if set(items) == set(self.keys) and open_container(value):
+            return [items[key] for key in self.keys]
+        is_sequence = self.kind in ("tuple", "list")
+        wanted = f"{len(self.keys)} items" if is_sequence else f"the keys {list(self.keys)}"
+        given = f" with {len(items) if is_sequence else list(items)}" if items else ""
+        raise CallError(
+            f"{path} should be a {self.kind} with {wanted}, not a {type(value).__name__}{given}."
+        )
+
+    def builder(self, positions: Mapping[str, int]) -> Callable[[list[Any]], Any]:
+        """A function from the flat tensors to the nested value, so that no call walks the tree."""
+        if self.kind == "constant":
+            return lambda _: self.value
+        if self.kind in ("tensor", "number"):
+            index = positions[self.value]
+            return (
+                (lambda flat: flat[index])
+                if self.kind == "tensor"
+                else lambda flat: flat[index].item()
+            )
+        parts = [child.builder(positions) for child in self.children]
+        make: Callable[..., Any]
+        if self.kind in ("dict", "record"):
+            make = dict if self.kind == "dict" else Record
+            return lambda flat: make(zip(self.keys, [part(flat) for part in parts], strict=True))
+        if self.kind == "namedtuple":
+            make = collections.namedtuple(self.value, self.keys, rename=True)._make  # type: ignore[attr-defined]
+        else:
+            make = tuple if self.kind == "tuple" else list
+        return lambda flat: make([part(flat) for part in parts])
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    is_torch_setting = kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")
+    return isinstance(value, (*_PLAIN, enum.Enum)) or is_torch_setting
+
+
+def as_constant(value: Any) -> Any:
+    return value if isinstance(value, _PLAIN) else str(value)
+
+
+def open_container(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    """The kind of container that `value` is, with its items; None for anything else."""
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if isinstance(value, Mapping):
+        return "record" if is_dataclass or isinstance(value, Record) else "dict", dict(value)
+    if is_dataclass:
+        return "record", {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    # torch.sort and its kin return a tuple that names its fields in __match_args__ alone.
+    if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
+        return "namedtuple", dict(zip(fields, value, strict=True))
+    if isinstance(value, tuple | list):
+        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+    return None
+
+
+class Flattener:
+    """Turns live values into trees, and gathers their tensors under unique names."""
+
+    def __init__(
+        self, leaf_kind: Callable[[Any], str | None], taken: frozenset[str] = frozenset()
+    ) -> None:
+        self.leaves: dict[str, Any] = {}
+        self._leaf_kind = leaf_kind
+        self._taken = taken
+
+    def tree(self, value: Any, name: str) -> Tree:
+        """`name` is empty for a result, whose parts are named after their keys."""
+        if kind := self._leaf_kind(value):
+            name = name or "output"
+            while name in self.leaves or name in self._taken:
+                name = f"{name}_out" if name in self._taken else f"{name}_{len(self.leaves)}"
+            self.leaves[name] = value
+            return Tree(kind, name)
+        if is_constant(value):
+            return Tree("constant", as_constant(value))
+        opened = open_container(value)
+        if opened is None or not all(isinstance(key, str | int) for key in opened[1]):
+            raise UsageError(
+                f"{name or 'The result'} is a {type(value).__name__}, which an engine cannot take or return.",
+                "Use tensors, numbers, strings and None, in tuples, lists, dicts or dataclasses.",
+            )
+        kind, items = opened
+        children = tuple(self.tree(item, _child_name(name, key)) for key, item in items.items())
+        return Tree(
+            kind, type(value).__name__ if kind == "namedtuple" else None, tuple(items), children
+        )
+
+
+def _child_name(parent: str, key: str | int) -> str:
+    if parent or isinstance(key, int):
+        return f"{parent or 'output'}_{key}"
+    return key
+
+
+def with_tensors(tree: Tree, example: Any, tensors: Iterator[Any]) -> Any:
+    """A copy of `example`, in its own classes, that holds `tensors` in place of its own."""
+    if tree.kind in ("tensor", "constant"):
+        return next(tensors) if tree.kind == "tensor" else example
+    old = tree.items_of(example, "example")
+    items = [
+        with_tensors(child, item, tensors) for child, item in zip(tree.children, old, strict=True)
+    ]
+    if isinstance(example, tuple | list):
+        return getattr(type(example), "_make", type(example))(items)
+    result = copy.copy(example)
+    for key, item in zip(tree.keys, items, strict=True):
+        if isinstance(result, collections.abc.MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result

@@ -1,0 +1,150 @@
+"""What was done to a model, and what was shown about the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from bridge import shapes
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+
+
+@dataclass(frozen=True)
+class Check:
+    # "graph": after the passes, on onnxruntime. "precision": the converted graph there, with
+    # every value rounded to its type. "engine": the plan on the GPU.
+    stage: str
+    sizes: dict[str, int]
+    status: str
+    # The largest difference from the reference, and that as a share of the tolerance.
+    error: float | None = None
+    share: float | None = None
+    # Why it failed or was not run.
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str = ""
+    line: int = 0
+    text: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else "unknown line"
+        return f"{place} in {self.module}" if self.module else place
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    count: int
+    lines: list[SourceLine]
+
+
+@dataclass(frozen=True)
+class KeptNode:
+    """A node that stays in float32 in a half-precision graph."""
+
+    node: str
+    op: str
+    why: str
+    line: SourceLine
+
+
+@dataclass
+class Report:
+    model: str
+    # What the results were compared with: "PyTorch" or "the original ONNX graph".
+    reference: str = "PyTorch"
+    precision: str = "fp32"
+    # The GPU that the engine was checked on.
+    gpu: str | None = None
+    passes: list[PassRecord] = field(default_factory=list)
+    kept_float32: list[KeptNode] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Report:
+        return cls(
+            data["model"],
+            data["reference"],
+            data["precision"],
+            data["gpu"],
+            [
+                PassRecord(
+                    entry["name"], entry["count"], [SourceLine(**line) for line in entry["lines"]]
+                )
+                for entry in data["passes"]
+            ],
+            [
+                KeptNode(**{**kept, "line": SourceLine(**kept["line"])})
+                for kept in data["kept_float32"]
+            ],
+            [Check(**check) for check in data["checks"]],
+            data["notes"],
+            data["seconds"],
+        )
+
+    def passed(self, stage: str) -> bool:
+        """Whether a check of `stage` ran, and none failed."""
+        statuses = {check.status for check in self.checks if check.stage == stage}
+        return PASSED in statuses and FAILED not in statuses
+
+    @property
+    def verdict(self) -> str:
+        if any(check.status == FAILED for check in self.checks):
+            return f"The result differs from {self.reference}."
+        if self.passed("engine"):
+            skipped = sum(c.status == NOT_RUN for c in self.checks if c.stage == "engine")
+            but = f", but {skipped} of its checks could not run" if skipped else ""
+            return f"The engine matches {self.reference} on {self.gpu}{but}."
+        if self.passed("graph"):
+            return f"The ONNX graph matches {self.reference}. The engine was built but not run."
+        return "Not verified: the engine was built but not run."
+
+    def __str__(self) -> str:
+        passes = ", ".join(f"{entry.name} ({entry.count})" for entry in self.passes)
+        times = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items())
+        kept = dict.fromkeys(f"{node.line}: {node.why}" for node in self.kept_float32)
+        return "\n".join(
+            [
+                f"{self.model}, {self.precision}: {self.verdict}",
+                "",
+                *self._check_table(),
+                f"Passes:  {passes or 'none changed the graph'}",
+                *(f"Float32: {line}" for line in kept),
+                f"Seconds: {times}",
+                *(f"Note:    {note}" for note in self.notes),
+            ]
+        )
+
+    def _check_table(self) -> list[str]:
+        rows: list[Sequence[str]] = [("check", "sizes", "result", "max error", "of tolerance")]
+        for stage in dict.fromkeys(check.stage for check in self.checks):
+            checks = [check for check in self.checks if check.stage == stage]
+            if (
+                len({(check.status, check.note) for check in checks}) == 1
+                and checks[0].status == NOT_RUN
+            ):
+                rows.append((stage, "all", NOT_RUN, checks[0].note))
+                continue
+            for check in checks:
+                measured = check.error is not None and check.share is not None
+                figures = (
+                    (f"{check.error:.1e}", f"{check.share:.0%}") if measured else (check.note,)
+                )
+                rows.append((stage, shapes.describe(check.sizes), check.status, *figures))
+        # A row's last cell may be a long note, which does not widen its column.
+        widths = [
+            max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(4)
+        ]
+        lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]
+        return [*lines, ""] if self.checks else []

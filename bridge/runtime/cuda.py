@@ -1,0 +1,123 @@
+"""The few CUDA driver calls that the runtime makes, with errors raised and resources owned."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver
+
+from bridge.errors import RunError
+
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which comes after its status."""
+    if result[0] != SUCCESS:
+        raise RunError(f"A CUDA call failed with {result[0].name}.")
+    return result[1] if len(result) > 1 else None
+
+
+@functools.cache
+def device_count() -> int:
+    try:
+        return check(driver.cuDeviceGetCount()) if driver.cuInit(0)[0] == SUCCESS else 0
+    except RuntimeError:  # No driver is installed.
+        return 0
+
+
+@functools.cache
+def device(index: int) -> Device:
+    if not 0 <= index < device_count():
+        raise RunError(f"There is no GPU {index}: this machine has {device_count()}.")
+    return Device(index)
+
+
+class Device:
+    """A GPU's primary context, which torch shares. `with device:` makes it current in this thread."""
+
+    def __init__(self, index: int) -> None:
+        handle = check(driver.cuDeviceGet(index))
+        self.index = index
+        self.context = check(driver.cuDevicePrimaryCtxRetain(handle))
+        self.name: str = check(driver.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+        attributes = driver.CUdevice_attribute
+        self.capability: tuple[int, int] = (
+            check(
+                driver.cuDeviceGetAttribute(
+                    attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle
+                )
+            ),
+            check(
+                driver.cuDeviceGetAttribute(
+                    attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle
+                )
+            ),
+        )
+
+    def __enter__(self) -> Device:
+        check(driver.cuCtxPushCurrent(self.context))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def own(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
+        """Destroy `handle` when `owner` is collected. At exit the driver frees everything itself."""
+
+        def release() -> None:
+            with self:
+                destroy(handle)
+
+        weakref.finalize(owner, release).atexit = False
+
+
+class Buffer:
+    """GPU memory. Freeing it waits for the work that is already queued."""
+
+    def __init__(self, gpu: Device, size: int) -> None:
+        self.size = size
+        # TensorRT wants an address even for an empty tensor.
+        self.pointer = check(driver.cuMemAlloc(max(size, 1)))
+        self.address = int(self.pointer)
+        gpu.own(self, driver.cuMemFree, self.pointer)
+
+
+class Stream:
+    """A stream of our own, which does not wait for the default stream."""
+
+    def __init__(self, gpu: Device) -> None:
+        handle = check(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self.handle = int(handle)
+        gpu.own(self, driver.cuStreamDestroy, handle)
+
+
+class Event:
+    def __init__(self, gpu: Device) -> None:
+        self.handle = check(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        gpu.own(self, driver.cuEventDestroy, self.handle)
+
+
+class Graph:
+    def __init__(self, gpu: Device, executable: Any) -> None:
+        self.handle = executable
+        gpu.own(self, driver.cuGraphExecDestroy, executable)
+
+
+def capture(gpu: Device, stream: Stream, enqueue: Callable[[int], bool]) -> Graph | None:
+    """What `enqueue` puts on `stream`, as a graph; None if it cannot be captured. Nothing runs."""
+    # Relaxed, so that other threads, and the garbage collector in this one, may allocate and free.
+    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    check(driver.cuStreamBeginCapture(stream.handle, mode))
+    try:
+        was_enqueued = enqueue(stream.handle)
+    finally:
+        status, graph = driver.cuStreamEndCapture(stream.handle)
+    if status != SUCCESS:
+        return None
+    status, executable = driver.cuGraphInstantiate(graph, 0) if was_enqueued else (None, None)
+    driver.cuGraphDestroy(graph)
+    return Graph(gpu, executable) if status == SUCCESS else None

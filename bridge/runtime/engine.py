@@ -1,0 +1,205 @@
+"""The callable that users hold. It applies the signature, alike for every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from bridge.errors import CallError, RunError
+from bridge.report import Report
+from bridge.runtime import arrays
+from bridge.shapes import Profile
+from bridge.signature import Signature
+
+Shape = tuple[int, ...]
+
+# Checked calls remembered, by shapes and types. Forgetting one only costs checking it again.
+_MOST_ROUTES = 4096
+
+
+class Backend(Protocol):
+    """Runs the graph, on tensors in the graph's own types and order."""
+
+    name: str
+    # The GPU whose torch tensors `run_on_gpu` takes; None if the backend runs on the host alone.
+    device: int | None
+
+    def prepare(self, profile: int, shapes: Sequence[Shape]) -> Any:
+        """Whatever can be worked out once for these input shapes."""
+
+    def run(self, prepared: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    prepared: Any
+    # Where the caller's torch tensors live; None for NumPy callers.
+    device: Any
+    stays_on_gpu: bool
+    # Positions of CPU tensors that must join the others on the GPU.
+    uploads: tuple[int, ...]
+
+
+class Engine:
+    """Called like the model that it was made from, with torch tensors or NumPy arrays."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        profiles: Sequence[Profile],
+        backend: Backend,
+        report: Report,
+        path: Path | None = None,
+    ) -> None:
+        self.signature = signature
+        self.profiles = tuple(profiles)
+        self.report = report
+        # The bundle's folder.
+        self.path = path
+        self.backend: Any = backend
+        self._routes: dict[tuple[Any, ...], _Route] = {}
+        self._is_closed = False
+        self._nest = signature.result.builder({s.name: i for i, s in enumerate(signature.outputs)})
+        self._converts_inputs = any(s.dtype != s.graph_dtype for s in signature.inputs)
+        self._converts_outputs = any(s.dtype != s.graph_dtype or s.trims for s in signature.outputs)
+        # Most calls pass plain tensors by position, and need no walk over the arguments.
+        names = tuple(signature.arguments)
+        is_flat = all(tree.kind == "tensor" for tree in signature.arguments.values())
+        self._flat_count = (
+            len(names) if is_flat and signature.positional[: len(names)] == names else -1
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_flat = len(args) == self._flat_count and not kwargs
+        return self._nest(self.run(args if is_flat else self.signature.flatten(args, kwargs)))
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """A call with no nesting: tensors in the order of `signature.inputs` and `.outputs`."""
+        try:
+            key = tuple(
+                [(value.shape, value.dtype, getattr(value, "device", None)) for value in inputs]
+            )
+            route = self._routes[key]
+        except (KeyError, AttributeError, TypeError):
+            route = self._route(inputs)
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[key] = route
+        if self._converts_inputs:
+            inputs = list(map(arrays.to_graph, inputs, self.signature.inputs))
+        if route.stays_on_gpu:
+            if route.uploads:
+                inputs = [
+                    v.to(route.device) if i in route.uploads else v for i, v in enumerate(inputs)
+                ]
+            outputs = self.backend.run_on_gpu(route.prepared, inputs)
+        else:
+            outputs = self.backend.run(route.prepared, [arrays.to_numpy(value) for value in inputs])
+            if route.device is not None:
+                outputs = [arrays.to_torch(array, route.device) for array in outputs]
+        return self._finish(outputs) if self._converts_outputs else outputs
+
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """Tie the engine to the caller's own GPU tensors; each `launch()` then runs with no copy.
+
+        Both lists are flat, in the graph's types. See docs/running.md.
+        """
+        route = self._route(inputs)
+        if not route.stays_on_gpu or route.uploads or self._converts_inputs:
+            raise CallError(
+                "bind() needs the TensorRT backend, and torch tensors on its GPU in the graph's types."
+            )
+        return self.backend.bind(route.prepared, inputs, outputs)
+
+    def close(self) -> None:
+        """Free the GPU memory now. Calls after this raise an error."""
+        self._is_closed = True
+        self._routes.clear()
+        self.backend.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(self.signature.arguments)
+        return f"<Engine {self.report.model}({arguments}), {self.report.precision}, on {self.backend.name}>"
+
+    def _route(self, inputs: Sequence[Any]) -> _Route:
+        if self._is_closed:
+            raise RunError("The engine is closed.", "Load the bundle again with bridge.load.")
+        specs = self.signature.inputs
+        if len(inputs) != len(specs):
+            raise CallError(f"The engine takes {len(specs)} tensors, not {len(inputs)}.")
+        for spec, value in zip(specs, inputs, strict=True):
+            if not arrays.is_torch(value) and not isinstance(value, np.ndarray | np.generic):
+                raise CallError(
+                    f"Input {spec.name} is a {type(value).__name__}, not a torch tensor or NumPy array."
+                )
+            if arrays.dtype_name(value.dtype) != spec.dtype:
+                raise CallError(
+                    f"Input {spec.name} has type {arrays.dtype_name(value.dtype)}, but the engine takes {spec.dtype}.",
+                    "Inputs keep the model's own types, whatever the engine's precision.",
+                )
+        shapes = [tuple(value.shape) for value in inputs]
+        profile = self.signature.choose_profile(self.signature.sizes(shapes), self.profiles)
+        device, uploads = self._placement(inputs)
+        stays_on_gpu = (
+            device is not None and device.type == "cuda" and self.backend.device is not None
+        )
+        if stays_on_gpu and device.index != self.backend.device:
+            raise CallError(
+                f"The inputs are on {device}, but the engine is on cuda:{self.backend.device}.",
+                f"Move them, or use bridge.load(..., device={device.index}).",
+            )
+        graph_shapes = [
+            (*shape, 2) if spec.dtype.startswith("complex") else shape
+            for spec, shape in zip(specs, shapes, strict=True)
+        ]
+        return _Route(self.backend.prepare(profile, graph_shapes), device, stays_on_gpu, uploads)
+
+    def _placement(self, inputs: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
+        """The one device of the inputs (None for NumPy), and which inputs may stay behind."""
+        specs = self.signature.inputs
+        places = [value.device if arrays.is_torch(value) else None for value in inputs]
+        main = next((i for i, spec in enumerate(specs) if not spec.stays_on_cpu), None)
+        if main is None:
+            return None, ()
+        uploads = tuple(i for i, place in enumerate(places) if place != places[main])
+        for index in uploads:
+            # PyTorch, too, takes a CPU scalar beside GPU tensors.
+            may_stay = specs[index].stays_on_cpu or not specs[index].shape
+            if not may_stay or places[main] is None or str(places[index]) != "cpu":
+                first, second = (
+                    f"on {places[i]}" if places[i] else "a NumPy array" for i in (main, index)
+                )
+                raise CallError(
+                    f"Input {specs[main].name} is {first}, but {specs[index].name} is {second}.",
+                    "Pass NumPy arrays, or torch tensors on one device.",
+                )
+        return places[main], uploads
+
+    def _finish(self, flat: list[Any]) -> list[Any]:
+        by_name = dict(zip(self.signature.graph_outputs, flat, strict=True))
+        results = []
+        for spec in self.signature.outputs:
+            value = by_name[spec.name]
+            for axis, count in spec.trims:
+                length = int(by_name[count].item())
+                if length > value.shape[axis]:
+                    raise RunError(
+                        f"Output {spec.name} needs {length} entries on axis {axis}, "
+                        f"but the engine was built for at most {value.shape[axis]}.",
+                        "Build again with a larger bound.",
+                    )
+                value = value[(slice(None),) * axis + (slice(length),)]
+            results.append(arrays.from_graph(value, spec))
+        return results

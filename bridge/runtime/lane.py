@@ -1,0 +1,148 @@
+"""What one running call needs for itself: scratch memory, contexts, and CUDA graphs."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from cuda.bindings import driver
+
+from bridge.runtime import cuda
+from bridge.runtime.bound import BoundCall
+from bridge.runtime.plan import Context, Plan, Shape
+
+# Makes the caller's outputs, given their shapes, and returns their addresses.
+Allocate = Callable[[Sequence[Shape]], Sequence[int]]
+
+# Counts are halved after this many calls that found no graph, so that old habits fade.
+_AGEING = 1024
+# To take a graph's place, a shape must come this many times as often. Capturing is slow, and
+# shapes that are equally frequent must not keep replacing each other.
+_TAKEOVER = 8
+
+
+@dataclass(frozen=True)
+class Work:
+    """One set of input shapes, and where it runs."""
+
+    plan: Plan
+    profile: int
+    shapes: tuple[Shape, ...]
+    input_bytes: tuple[int, ...] = field(compare=False)
+    output_itemsizes: tuple[int, ...] = field(compare=False)
+    # The profile holds these shapes alone, so they are sure to repeat.
+    is_pinned: bool = field(compare=False)
+
+    def output_bytes(self, shapes: Sequence[Shape]) -> list[int]:
+        return [math.prod(s) * size for s, size in zip(shapes, self.output_itemsizes, strict=True)]
+
+
+class Replay:
+    """A bound call on buffers of its own. Callers' tensors move; a graph's addresses cannot."""
+
+    def __init__(
+        self, work: Work, scratch: cuda.Buffer, own_stream: cuda.Stream, stream: int
+    ) -> None:
+        context = Context(work.plan, work.profile, scratch, stream, specialise=True)
+        self.uses = 0
+        self._shapes = context.set_shapes(work.shapes)
+        self._inputs = [cuda.Buffer(work.plan.gpu, size) for size in work.input_bytes]
+        self._outputs = [
+            cuda.Buffer(work.plan.gpu, size) for size in work.output_bytes(self._shapes)
+        ]
+        buffers = [*self._inputs, *self._outputs]
+        self.call = BoundCall(context, [buffer.address for buffer in buffers], own_stream, buffers)
+
+    def run(self, inputs: Sequence[int], allocate: Allocate, stream: int) -> None:
+        self.uses += 1
+        copy, check = driver.cuMemcpyDtoDAsync, cuda.check
+        for buffer, address in zip(self._inputs, inputs, strict=True):
+            check(copy(buffer.pointer, address, buffer.size, stream))
+        self.call.enqueue(stream)
+        # After the launch, so that the GPU works meanwhile.
+        for buffer, address in zip(self._outputs, allocate(self._shapes), strict=True):
+            check(copy(address, buffer.pointer, buffer.size, stream))
+
+
+class Lane:
+    """Its contexts share one scratch buffer, so its work runs strictly in order."""
+
+    def __init__(self, gpu: cuda.Device, scratch_size: int, max_graphs: int) -> None:
+        self.own_stream = cuda.Stream(gpu)
+        self.replays: dict[tuple[Shape, ...], Replay] = {}
+        self._gpu = gpu
+        self._max_graphs = max_graphs
+        self._scratch = cuda.Buffer(gpu, scratch_size)
+        self._general: dict[tuple[Plan, int], Context] = {}
+        self._sightings: collections.Counter[tuple[Shape, ...]] = collections.Counter()
+        self._misses = 0
+        self._staging: dict[int, cuda.Buffer] = {}
+        self._finished = cuda.Event(gpu)
+        self._last_stream: int | None = None
+
+    def follow(self, stream: int) -> None:
+        """Make `stream` wait for what this lane last queued on another."""
+        if stream != self._last_stream:
+            cuda.check(driver.cuStreamWaitEvent(stream, self._finished.handle, 0))
+            self._last_stream = stream
+
+    def run(self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int) -> None:
+        self.follow(stream)
+        try:
+            replay = self.replays.get(work.shapes) or self._new_replay(work, stream)
+            if replay is None:
+                self._run_plainly(work, inputs, allocate, stream)
+            else:
+                replay.run(inputs, allocate, stream)
+        finally:
+            driver.cuEventRecord(self._finished.handle, stream)
+
+    def staging(self, slot: int, size: int) -> int:
+        """The address of GPU memory for one tensor of a host caller."""
+        if slot not in self._staging or self._staging[slot].size < size:
+            self._staging[slot] = cuda.Buffer(self._gpu, size)
+        return self._staging[slot].address
+
+    def wait(self) -> None:
+        driver.cuEventSynchronize(self._finished.handle)
+
+    def _run_plainly(
+        self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int
+    ) -> None:
+        key = work.plan, work.profile
+        if key not in self._general:
+            self._general[key] = Context(*key, self._scratch, stream, specialise=False)
+        context = self._general[key]
+        addresses = [*inputs, *allocate(context.set_shapes(work.shapes))]
+        # torch gives an empty tensor no address, and TensorRT wants one.
+        context.set_addresses([a or self.staging(-1 - slot, 0) for slot, a in enumerate(addresses)])
+        context.enqueue(stream)
+
+    def _new_replay(self, work: Work, stream: int) -> Replay | None:
+        if not self._max_graphs:
+            return None
+        self._count_miss(work)
+        seen = self._sightings[work.shapes]
+        if seen < 2 and not work.is_pinned:
+            return None
+        if len(self.replays) >= self._max_graphs:
+            rarest = min(self.replays, key=lambda shapes: self.replays[shapes].uses)
+            if seen < _TAKEOVER * (self.replays[rarest].uses + 2):
+                return None
+            self.wait()
+            del self.replays[rarest]
+        replay = self.replays[work.shapes] = Replay(work, self._scratch, self.own_stream, stream)
+        replay.uses = self._sightings.pop(work.shapes)
+        return replay
+
+    def _count_miss(self, work: Work) -> None:
+        self._misses += 1
+        if self._misses % _AGEING == 0:
+            self._sightings = +collections.Counter(
+                {key: n // 2 for key, n in self._sightings.items()}
+            )
+            for replay in self.replays.values():
+                replay.uses //= 2
+        self._sightings[work.shapes] += 1

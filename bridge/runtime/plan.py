@@ -1,0 +1,111 @@
+"""A TensorRT plan on a GPU, and the contexts that run it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bridge import trt
+from bridge.errors import BundleError, CallError, RunError
+from bridge.signature import Signature
+
+if TYPE_CHECKING:
+    from bridge.runtime import cuda
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    # Relative to the bundle.
+    file: str
+    # The module that built it, which must also load it.
+    library: str
+    version: str
+    # The engine's profiles that it holds, by index, in the plan's own order.
+    profiles: tuple[int, ...]
+
+
+class Plan:
+    def __init__(
+        self, folder: Path, entry: PlanFile, signature: Signature, gpu: cuda.Device
+    ) -> None:
+        self.library = trt.library(entry.library)
+        self.gpu = gpu
+        self.engine = self.library.runtime.deserialize_cuda_engine(
+            (folder / entry.file).read_bytes()
+        )
+        if self.engine is None:
+            raise self._refusal(entry)
+        self.kernel_cache = self.library.create_kernel_cache(self.engine)
+        self.scratch_size = self.library.scratch_size(self.engine)
+        self.input_names = [spec.name for spec in signature.inputs]
+        self.output_names = signature.graph_outputs
+
+    def failure(self, doing: str) -> str:
+        return " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
+
+    def _refusal(self, entry: PlanFile) -> BundleError:
+        library = self.library
+        advice = trt.install_advice(library.name, library.version, self.gpu.capability)
+        if advice is None and library.version != entry.version:
+            package = library.name.replace("_", "-")
+            advice = (
+                f"It was built with another release. Run: pip install {package}=={entry.version}"
+            )
+        return BundleError(
+            self.failure(f"load {entry.file} on {self.gpu.name}"),
+            advice or 'Build it again on this machine, or load it with backend="onnxruntime".',
+        )
+
+
+class Context:
+    """One execution context on one profile. One thread at a time may use it."""
+
+    def __init__(
+        self, plan: Plan, profile: int, scratch: cuda.Buffer, stream: int, *, specialise: bool
+    ) -> None:
+        self.plan = plan
+        self.native, self._config = plan.library.create_context(
+            plan.engine, plan.kernel_cache, specialise=specialise
+        )
+        if self.native is None:
+            raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
+        if profile:
+            self.native.set_optimization_profile_async(profile, stream)
+        self._scratch = scratch
+        plan.library.set_scratch(self.native, scratch.address, scratch.size)
+        self._names = [*plan.input_names, *plan.output_names]
+        self._input_shapes: Sequence[Shape] | None = None
+        self._output_shapes: list[Shape] = []
+
+    def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """Returns the shapes of the outputs."""
+        if shapes != self._input_shapes:
+            self._input_shapes = None
+            accepted = all(map(self.native.set_input_shape, self.plan.input_names, shapes))
+            found = [self.native.get_tensor_shape(name) for name in self.plan.output_names]
+            # A shape that TensorRT could not work out has a negative length, which len() refuses.
+            if not accepted or any(
+                shape.__len__() < 0 or min(shape, default=0) < 0 for shape in found
+            ):
+                raise CallError(
+                    self.plan.failure(f"run the model on shapes {[list(s) for s in shapes]}")
+                )
+            self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
+        return self._output_shapes
+
+    def set_addresses(self, addresses: Sequence[int]) -> None:
+        """Those of the inputs, then those of the outputs."""
+        if not all(map(self.native.set_tensor_address, self._names, addresses)):
+            raise RunError(self.plan.failure("take the tensors"))
+
+    def enqueue(self, stream: int) -> None:
+        if not self.native.execute_async_v3(stream):
+            raise RunError(self.plan.failure("run the engine"))
+
+    def __del__(self) -> None:
+        # Before the configuration and the engine, which it points into.
+        self.native = None

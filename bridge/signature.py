@@ -1,0 +1,174 @@
+"""How an engine is called: the one description that both backends obey, stored in the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from bridge import shapes
+from bridge.errors import CallError
+from bridge.nesting import Tree
+from bridge.shapes import Dim, Profile, Sizes
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    # The caller's type, by its NumPy name, and the type that the graph takes it as.
+    # The graph takes a complex tensor as a real one with a last axis of 2.
+    dtype: str
+    graph_dtype: str
+    shape: tuple[Dim, ...]
+    # The example held it on the CPU beside GPU tensors, as packed sequences do their lengths.
+    stays_on_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str
+    graph_dtype: str
+    # For people to read; None where a size has no expression.
+    shape: tuple[Dim | None, ...] | None
+    # (axis, name of the graph output that holds its true length), for each padded axis.
+    trims: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Signature:
+    # The names that positional arguments take, in order.
+    positional: tuple[str, ...]
+    # The example call's arguments. Their tensors, in order, are `inputs`.
+    arguments: Mapping[str, Tree]
+    # What the model takes for an argument that is left out, where that is a constant.
+    defaults: Mapping[str, Any]
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    result: Tree
+    # Size name -> the expression of other sizes that the model needs it to equal.
+    ties: Mapping[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Signature:
+        def restored(spec: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: _tuples(value) for key, value in spec.items()}
+
+        return cls(
+            tuple(data["positional"]),
+            {name: Tree.from_json(tree) for name, tree in data["arguments"].items()},
+            data["defaults"],
+            tuple(Input(**restored(spec)) for spec in data["inputs"]),
+            tuple(Output(**restored(spec)) for spec in data["outputs"]),
+            Tree.from_json(data["result"]),
+            data["ties"],
+        )
+
+    @property
+    def graph_outputs(self) -> list[str]:
+        """The outputs, then the counts that trim them."""
+        counts = [count for output in self.outputs for _, count in output.trims]
+        return [*(output.name for output in self.outputs), *dict.fromkeys(counts)]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors of a call, in the order of `inputs`."""
+        if len(args) > len(self.positional):
+            raise CallError(f"Too many arguments: {len(args)} given by position. {self._usage()}")
+        given = dict(zip(self.positional, args, strict=False))
+        for name, value in kwargs.items():
+            if name in given:
+                raise CallError(f"The argument {name} is given twice.")
+            given[name] = value
+        leaves: list[Any] = []
+        for name, tree in self.arguments.items():
+            if name in given:
+                tree.collect(given.pop(name), name, leaves)
+            elif tree.kind == "constant" and name in self.defaults:
+                tree.collect(self.defaults[name], name, leaves)
+            else:
+                raise CallError(f"The argument {name} is missing. {self._usage()}")
+        for name, value in given.items():
+            if name not in self.defaults:
+                raise CallError(
+                    f"The engine was built without the argument {name}. {self._usage()}"
+                )
+            Tree("constant", self.defaults[name]).collect(value, name, leaves)
+        return leaves
+
+    def sizes(self, actual: Sequence[Sequence[int]]) -> Sizes:
+        """The value of each size name, given the inputs' shapes."""
+        axes = []
+        for spec, shape in zip(self.inputs, actual, strict=True):
+            if len(shape) != len(spec.shape):
+                raise CallError(
+                    f"Input {spec.name} has {len(shape)} axes, {list(shape)}, "
+                    f"but the engine takes {len(spec.shape)}: {_bracketed(spec.shape)}."
+                )
+            axes += [(spec, axis, dim, shape[axis]) for axis, dim in enumerate(spec.shape)]
+        sizes = shapes.solve([(dim, size) for _, _, dim, size in axes])
+        for spec, axis, dim, size in axes:
+            for required in (dim, self.ties.get(str(dim), dim)):
+                if size != (wanted := shapes.evaluate(required, sizes)):
+                    rule = (
+                        f"takes {wanted}"
+                        if isinstance(required, int)
+                        else f"needs {required} = {wanted}"
+                    )
+                    others = (
+                        "" if isinstance(required, int) else f", going by {self._source(required)}"
+                    )
+                    raise CallError(
+                        f"Input {spec.name} has size {size} on axis {axis}, but the engine {rule}{others}."
+                    )
+        return sizes
+
+    def choose_profile(self, sizes: Sizes, profiles: Sequence[Profile]) -> int:
+        index = shapes.tightest(profiles, sizes)
+        if index is not None:
+            return index
+
+        def outside(profile: Profile) -> list[str]:
+            return [
+                name
+                for name, span in profile.ranges.items()
+                if not span[0] <= sizes[name] <= span[2]
+            ]
+
+        nearest = min(profiles, key=lambda profile: (len(outside(profile)), -profile.volume))
+        name = outside(nearest)[0]
+        spec, axis = self._first_axis(name)
+        low, _, high = nearest.range_of(spec.shape[axis])
+        listed = f" Its profiles: {'; '.join(map(str, profiles))}." if len(profiles) > 1 else ""
+        raise CallError(
+            f"Input {spec.name} has size {shapes.evaluate(spec.shape[axis], sizes)} on axis {axis} "
+            f"({spec.shape[axis]}), but the engine takes {low} to {high}.{listed}",
+            "Split or pad the input, or build again with a profile that holds it.",
+        )
+
+    def with_ties(self, sizes: Sizes) -> Sizes:
+        return {**sizes, **{name: shapes.evaluate(dim, sizes) for name, dim in self.ties.items()}}
+
+    def _first_axis(self, name: str) -> tuple[Input, int]:
+        axes = [(spec, axis) for spec in self.inputs for axis in range(len(spec.shape))]
+        holding = [
+            (spec, axis) for spec, axis in axes if name in shapes.names_in([spec.shape[axis]])
+        ]
+        return min(holding, key=lambda found: found[0].shape[found[1]] != name)
+
+    def _source(self, dim: str) -> str:
+        found = map(self._first_axis, shapes.names_in([dim]))
+        return " and ".join(f"axis {axis} of {spec.name}" for spec, axis in found)
+
+    def _usage(self) -> str:
+        return f"The engine takes ({', '.join(self.arguments)})."
+
+
+def _bracketed(shape: Sequence[Dim | None]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

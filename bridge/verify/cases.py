@@ -1,0 +1,77 @@
+"""Inputs with their right outputs, and what a contender makes of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bridge import metrics
+from bridge.errors import RunError
+from bridge.options import Tolerance
+from bridge.report import FAILED, NOT_RUN, PASSED, Check
+from bridge.shapes import Sizes
+
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+
+@dataclass
+class Case:
+    sizes: Sizes
+    inputs: list[np.ndarray]
+    # By output name. Empty if the reference rejected the inputs, and `rejection` says why.
+    expected: dict[str, np.ndarray] = field(default_factory=dict)
+    rejection: str = ""
+    # By output name: the magnitude that errors are measured against.
+    typical: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    check: Check
+    # The output that differs, if the contender ran at all.
+    output: str | None = None
+    error: RunError | None = None
+
+
+def set_typical_magnitudes(cases: Sequence[Case]) -> None:
+    """A small output borrows its scale from the other cases, since it may be near zero by chance."""
+    for case in cases:
+        case.typical = {
+            name: metrics.typical_magnitude(array) for name, array in case.expected.items()
+        }
+    own = [dict(case.typical) for case in cases]
+    for case in cases:
+        for name, array in case.expected.items():
+            if array.size < metrics.LARGE:
+                case.typical[name] = max(typical.get(name, 0.0) for typical in own)
+
+
+def attempt(run: Run, case: Case) -> list[np.ndarray] | RunError:
+    try:
+        return run(case.inputs)
+    except RunError as error:
+        return error
+
+
+def judge(
+    stage: str, case: Case, result: list[np.ndarray] | RunError, tolerance: Tolerance
+) -> Outcome:
+    if case.rejection:
+        return Outcome(Check(stage, case.sizes, NOT_RUN, note=case.rejection))
+    if isinstance(result, RunError):
+        return Outcome(Check(stage, case.sizes, FAILED, note=result.cause), error=result)
+    differences = {
+        name: metrics.difference(actual, expected, tolerance, case.typical[name])
+        for (name, expected), actual in zip(case.expected.items(), result, strict=True)
+    }
+    worst = max(differences, key=lambda name: differences[name].share)
+    error, share = max(found.error for found in differences.values()), differences[worst].share
+    figures = (error, share) if math.isfinite(error + share) else (None, None)
+    if problem := differences[worst].problem:
+        return Outcome(
+            Check(stage, case.sizes, FAILED, *figures, f"Output {worst} {problem}."), worst
+        )
+    return Outcome(Check(stage, case.sizes, PASSED, *figures))

@@ -1,0 +1,49 @@
+"""Runs a graph that is still in memory on onnxruntime, as an engine would be called."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingKernel
+
+import graph_fixes
+from bridge import cache
+from bridge.errors import RunError
+from bridge.report import Report
+from bridge.runtime import Engine, OnnxRuntimeBackend
+from bridge.shapes import Profile
+from bridge.signature import Signature
+from bridge.verify.cases import Run
+from graph_fixes import Model, floats, query
+
+
+@contextlib.contextmanager
+def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> Iterator[Run]:
+    """Half-precision values are really rounded. If the graph does not load, every run raises why."""
+    if floats.float_types(model) & set(query.HALF_TYPES):
+        model = graph_fixes.clone(model)
+        floats.widen(model, rounding=True)
+    with cache.Workspace() as folder:
+        graph_fixes.save(model, folder / "model.onnx")
+        del model
+        try:
+            backend = OnnxRuntimeBackend(folder / "model.onnx", signature)
+        except RunError as error:
+            yield _failing(error)
+        else:
+            with Engine(signature, profiles, backend, Report("")) as engine:
+                yield engine.run
+
+
+def lacks_kernel(error: RunError | None) -> bool:
+    """onnxruntime does not implement every operator for every type; that says nothing of the graph."""
+    return error is not None and isinstance(error.__cause__, MissingKernel)
+
+
+def _failing(error: RunError) -> Run:
+    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        raise error
+
+    return run

@@ -1,0 +1,55 @@
+"""Helpers for tests that convert PyTorch models."""
+
+import inspect
+
+import torch
+from torch.utils import _pytree as pytree
+
+import bridge
+from bridge.runtime import cuda
+
+HAS_GPU = cuda.device_count() > 0
+# The engine where there is a GPU, and else its graph on onnxruntime. A plan is built either way.
+BACKEND = "tensorrt" if HAS_GPU else "onnxruntime"
+DEVICE = "cuda" if HAS_GPU else "cpu"
+
+
+class Lambda(torch.nn.Module):
+    """A function as a model, with the function's own argument names."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def convert(model, args=(), kwargs=None, *, options=None, **settings):
+    """export_and_build, with an engine that can be called on this machine."""
+    model = Lambda(model) if inspect.isfunction(model) else model
+    chosen = bridge.Options(**{"backend": BACKEND, "cache": False, **(options or {})})
+    return bridge.export_and_build(model, args, kwargs, options=chosen, **settings)
+
+
+def moved(value, device=DEVICE):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+def assert_matches(engine, model, *args, tolerance=1e-2, **kwargs):
+    """The engine, called on this machine's best device, against the model on the CPU."""
+    actual = engine(*moved(args), **moved(kwargs))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    with torch.no_grad():
+        expected = model(*args, **kwargs)
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
+    )
+
+
+def cases_of(module):
+    """The names of the cases in a module of the corpus."""
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return [name for name, f in functions if f.__module__ == module.__name__ and name[0] != "_"]
+
+
+def convert_case(case, **settings):
+    example = case.inputs(**case.points()[0])
+    return convert(case.model, example, dynamic_shapes=case.axes, profiles=case.ranges, **settings)
