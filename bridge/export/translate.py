@@ -9,41 +9,95 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+import torch.fx.experimental._config as shape_config
+from torch.onnx._internal._lazy_import import onnxscript_apis
+from torch.onnx._internal.exporter import _core, _fx_passes
 
 import graph_fixes
-from bridge.errors import ExportError
-from bridge.export.decompositions import decompositions
+from bridge.errors import ExportError, Place, summary
+from bridge.export import refusals
+from bridge.export.decompositions import Refused, decompositions, registry
 from bridge.export.tracing import MODEL_ATTRIBUTE
 from graph_fixes import Model, Origin
 
 _SYMBOL = re.compile(r"\bs\d+\b")
+_FAILED_NODE = re.compile(r"Error when translating node %(\w+)")
 
 
 def translate(
     program: torch.export.ExportedProgram, opset: int, size_names: Mapping[str, str]
 ) -> Model:
-    """`size_names` maps torch's symbols to the user's sizes."""
-    run_decompositions = program.run_decompositions
+    """`size_names` maps torch's symbols to the user's sizes.
 
-    def with_ours(table: Mapping[Any, Any]) -> torch.export.ExportedProgram:
-        return run_decompositions({**table, **decompositions(opset)})
-
-    # The exporter takes no decompositions, and a run of our own would trace the model once more.
-    program.run_decompositions = with_ours  # type: ignore[method-assign,assignment]
-    # Its optimiser takes longer than all our passes, and loses source lines.
-    result = torch.onnx.export(
-        program, dynamo=True, opset_version=opset, optimize=False, verbose=False
-    )
-    assert result is not None and result.exported_program is not None
-    if changed := result.exported_program.graph_signature.buffers_to_mutate.values():
+    These are the steps of torch.onnx.export, which itself takes no decompositions, stops at the
+    first operator that it lacks, and builds its registry anew for each call. Its optimiser is left
+    out: that takes longer than all our passes, and loses source lines.
+    """
+    refused: Refused = []
+    program = _decomposed(program, decompositions(opset, refused))
+    if changed := program.graph_signature.buffers_to_mutate.values():
         raise ExportError(
-            f"forward changes the buffer {', '.join(map(module_path, changed))}, and an engine keeps no state between calls.",
+            f"forward changes the buffer {', '.join(map(module_path, changed))}, "
+            "and an engine keeps no state between calls.",
             "Pass the state in as an argument, and return the new state.",
         )
-    _rename_sizes(result.model, size_names)
-    model = graph_fixes.load(result.model, trust_shapes=True)
+    onnx_model = onnxscript_apis.convert_version(_translated(program, opset, refused), opset)
+    _rename_sizes(onnx_model, size_names)
+    model = graph_fixes.load(onnx_model, trust_shapes=True)
     model.origins = {name: user_origin(origin) for name, origin in model.origins.items()}
     return model
+
+
+def _decomposed(
+    program: torch.export.ExportedProgram, table: dict[Any, Any]
+) -> torch.export.ExportedProgram:
+    with shape_config.patch(backed_size_oblivious=True):
+        program = program.run_decompositions(table)
+        _fx_passes.remove_assertion_nodes(program.graph_module)
+        # What no output needs is not refused. torch itself would keep unused random numbers.
+        for node in reversed(list(refusals.calls(program.graph_module))):
+            if not node.users:
+                node.graph.erase_node(node)
+        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    return program
+
+
+def _translated(program: torch.export.ExportedProgram, opset: int, refused: Refused) -> ir.Model:
+    places = [Place(refusals.origin_of(meta), no.why, no.advice) for meta, no in refused]
+    explained = {place.origin for place in places}
+    found = refusals.untranslatable(program.graph_module, registry(opset))
+    places += [place for place in found if place.origin not in explained]
+    try:
+        model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
+    except torch.onnx.OnnxExporterError as error:
+        raise _refusal(places or [_failed_place(program, error)]) from error
+    if places:
+        raise _refusal(places) from next((error for _, error in refused), None)
+    return model
+
+
+def _failed_place(program: torch.export.ExportedProgram, error: BaseException) -> Place:
+    names = _FAILED_NODE.findall(str(error))
+    node = next((n for n in refusals.calls(program.graph_module) if n.name in names), None)
+    while error.__cause__:
+        error = error.__cause__
+    if node is None:
+        return Place(None, summary(error))
+    return Place(
+        refusals.origin_of(node.meta),
+        f"{refusals.operator_name(node)} has no translation for these arguments. {summary(error)}",
+        "write it with other operators.",
+    )
+
+
+def _refusal(places: list[Place]) -> ExportError:
+    return ExportError(
+        "The model uses operators that cannot be exported.",
+        places=[
+            dataclasses.replace(place, origin=place.origin and user_origin(place.origin))
+            for place in places
+        ],
+    )
 
 
 def module_path(path: str) -> str:

@@ -1,0 +1,47 @@
+"""How a family of operators says what it replaces, and what it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+
+aten = torch.ops.aten
+
+
+class UnsupportedError(Exception):
+    """Raised by a rule, for a call that no ONNX graph of ours can compute."""
+
+    def __init__(self, why: str, advice: str) -> None:
+        super().__init__(why)
+        self.why = why
+        self.advice = advice
+
+
+@dataclass
+class Rules:
+    """A rule takes its operator's arguments, and returns NotImplemented to leave a call alone."""
+
+    # Applied to the traced program. The first choice, since they see each call in one spelling.
+    decompositions: dict[Any, Rule] = field(default_factory=dict)
+    # Applied while tracing, to functions whose tracing would already freeze a size or fail.
+    interceptions: dict[Any, Rule] = field(default_factory=dict)
+
+    def decomposes(self, *operators: Any) -> Callable[[_R], _R]:
+        return _adding_to(self.decompositions, operators)
+
+    def intercepts(self, *functions: Any) -> Callable[[_R], _R]:
+        return _adding_to(self.interceptions, functions)
+
+
+def _adding_to(table: dict[Any, Rule], keys: tuple[Any, ...]) -> Callable[[_R], _R]:
+    def add(rule: _R) -> _R:
+        table.update(dict.fromkeys(keys, rule))
+        return rule
+
+    return add
