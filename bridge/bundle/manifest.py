@@ -1,12 +1,17 @@
-"""manifest.json: everything that is needed to call the plans and the graph."""
+"""manifest.json: what is needed to call the plans and the graph, and to trust them elsewhere."""
 
 from __future__ import annotations
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+from bridge.bundle.integrity import COPY_AGAIN, Checksum, require_relative
 from bridge.errors import BundleError, summary
+from bridge.options import Tolerance
 from bridge.runtime import PlanFile
 from bridge.shapes import Profile
 from bridge.signature import Signature
@@ -14,8 +19,33 @@ from bridge.signature import Signature
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
+REFERENCE_FILE = "reference.npz"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The checks of one stage on one machine."""
+
+    stage: str
+    status: str
+    # The GPU's name, or "CPU"; and the library that ran there, with its version.
+    device: str | None
+    library: str | None
+    passed: int
+    not_run: int
+    date: str
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    """What the arrays of one case in reference.npz leave unsaid."""
+
+    sizes: dict[str, int]
+    # By output name: its whole shape, and the magnitude that errors are measured against.
+    shapes: dict[str, list[int]]
+    typical: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -25,45 +55,76 @@ class Manifest:
     plans: tuple[PlanFile, ...]
     # onnxruntime then needs a float32 copy of the graph.
     has_bfloat16: bool
+    # Such as "sm89". None for a plan that suits every GPU that TensorRT-RTX supports.
+    target_gpu: str | None = None
+    # The engine is held to this on the stored cases.
+    tolerance: Tolerance | None = None
+    skip_passes: tuple[str, ...] = ()
+    # `finish` fills in the rest.
+    cases: tuple[StoredCase, ...] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
+    verified: tuple[Verification, ...] = ()
+    files: Mapping[str, Checksum] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
-        data = {
-            "format_version": FORMAT_VERSION,
-            "signature": self.signature.to_json(),
-            "profiles": [dict(profile.ranges) for profile in self.profiles],
-            "plans": [asdict(plan) for plan in self.plans],
-            "has_bfloat16": self.has_bfloat16,
-        }
-        (folder / MANIFEST_FILE).write_text(json.dumps(data, indent=2))
+        profiles = [dict(profile.ranges) for profile in self.profiles]
+        data = {"format_version": FORMAT_VERSION, **asdict(self), "profiles": profiles}
+        # Through JSON first, so that the checksum is of what a reader will see.
+        data = json.loads(json.dumps(data))
+        (folder / MANIFEST_FILE).write_text(json.dumps({**data, "sha256": _digest(data)}, indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
+        """Checks the manifest itself, and none of the files that it lists."""
         path = folder / MANIFEST_FILE
-        if not path.is_file():
-            raise BundleError(
-                f"{folder} is not a bundle: it has no {MANIFEST_FILE}.",
-                "Pass the folder that export_and_build(output_dir=...) wrote.",
-            )
         try:
             data = json.loads(path.read_bytes())
             if data["format_version"] > FORMAT_VERSION:
                 raise BundleError(
-                    f"{folder} has format version {data['format_version']}; this release reads up to {FORMAT_VERSION}.",
-                    "Upgrade onnx-bridge.",
+                    f"{folder} has format_version {data['format_version']}, "
+                    f"and this release of onnx-bridge reads up to version {FORMAT_VERSION}.",
+                    "Upgrade onnx-bridge, or build the bundle again with this release.",
                 )
-            return cls(
-                Signature.from_json(data["signature"]),
-                tuple(
-                    Profile({name: tuple(span) for name, span in p.items()})
-                    for p in data["profiles"]
-                ),
-                tuple(
-                    PlanFile(**{**plan, "profiles": tuple(plan["profiles"])})
-                    for plan in data["plans"]
-                ),
-                data["has_bfloat16"],
-            )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            plans = [plan["file"] for plan in data["plans"]]
+            for name in [*data["files"], *plans]:
+                require_relative(folder, name, MANIFEST_FILE)
+            if data.pop("sha256") != _digest(data):
+                raise BundleError(f"{path} is damaged: it does not match its checksum.", COPY_AGAIN)
+            if unlisted := {*plans, GRAPH_FILE, REPORT_FILE} - set(data["files"]):
+                raise BundleError(f"{path} has no checksum for {min(unlisted)}.", COPY_AGAIN)
+            return cls._from_json(data)
+        except (FileNotFoundError, NotADirectoryError):
+            why = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
             raise BundleError(
-                f"{path} is damaged. {summary(error)}", "Copy or build the bundle again."
-            ) from error
+                f"{folder} is not a bundle: {why}.",
+                "Pass the folder that export_and_build(output_dir=...) wrote.",
+            ) from None
+        except OSError as error:
+            raise BundleError(f"{path} cannot be read. {summary(error)}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BundleError(f"{path} is damaged. {summary(error)}", COPY_AGAIN) from error
+
+    @classmethod
+    def _from_json(cls, data: Mapping[str, Any]) -> Manifest:
+        return cls(
+            Signature.from_json(data["signature"]),
+            tuple(Profile({n: tuple(span) for n, span in p.items()}) for p in data["profiles"]),
+            tuple(PlanFile(**{**p, "profiles": tuple(p["profiles"])}) for p in data["plans"]),
+            data["has_bfloat16"],
+            data["target_gpu"],
+            data["tolerance"] and Tolerance(**data["tolerance"]),
+            tuple(data["skip_passes"]),
+            tuple(StoredCase(**case) for case in data["cases"]),
+            data["versions"],
+            tuple(Verification(**entry) for entry in data["verified"]),
+            {name: Checksum(**checksum) for name, checksum in data["files"].items()},
+        )
+
+    def is_plan(self, name: str) -> bool:
+        """Whether a file is a plan, or belongs to one as its compiled kernels do."""
+        return any(name == plan.file or name.startswith(f"{plan.file}.") for plan in self.plans)
+
+
+def _digest(data: Mapping[str, Any]) -> str:
+    """Of the content, so that indentation and line ends may change."""
+    return hashlib.sha256(json.dumps(data, separators=(",", ":")).encode()).hexdigest()

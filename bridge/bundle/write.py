@@ -2,57 +2,155 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import importlib
 import json
+import os
+import platform
 import shutil
-import tempfile
-from pathlib import Path
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-from bridge.bundle.manifest import GRAPH_FILE, MANIFEST_FILE, PAGE_FILE, REPORT_FILE, Manifest
+from bridge.bundle import folders, integrity, reference
+from bridge.bundle.manifest import (
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    PAGE_FILE,
+    REFERENCE_FILE,
+    REPORT_FILE,
+    Manifest,
+    Verification,
+)
 from bridge.errors import BundleError, summary
-from bridge.report import Report
-from bridge.report_page import render
+from bridge.report import FAILED, NOT_RUN, PASSED, Report
 
-_OUR_FILES = (MANIFEST_FILE, GRAPH_FILE, f"{GRAPH_FILE}.data", REPORT_FILE, PAGE_FILE)
+if TYPE_CHECKING:
+    from bridge.verify.cases import Case
+
+_IN_EVERY_BUNDLE = {MANIFEST_FILE, GRAPH_FILE, REPORT_FILE, PAGE_FILE}
+_CONVERTERS = ("torch", "transformers", "onnx", "onnxscript", "onnxruntime", "numpy")
+# Not the user's: what a stopped writer leaves, and what a new volume comes with.
+_HARMLESS = {folders.NEXT, folders.PARTIAL, "lost+found"}
+_CHOOSE_ANOTHER = "Write the bundle to a new or empty folder."
+
+
+def finish(folder: Path, manifest: Manifest, report: Report, cases: Sequence[Case] = ()) -> None:
+    """Add reference cases, reports and the manifest. Every file in `folder` joins the bundle."""
+    with writing(folder):
+        if cases:
+            manifest = replace(manifest, cases=reference.write_cases(folder, manifest, cases))
+        manifest = replace(manifest, versions=_versions(), verified=verifications(manifest, report))
+        seal(folder, manifest, report)
+
+
+def seal(folder: Path, manifest: Manifest, report: Report) -> None:
+    """Write the reports, and `manifest` with the checksums of all that `folder` now holds."""
+    from bridge.report_page import render
+
+    (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2))
+    (folder / PAGE_FILE).write_text(render(report), encoding="utf-8")
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    names = sorted({path.as_posix() for path in paths} - {MANIFEST_FILE})
+    replace(manifest, files=integrity.checksums(folder, names)).write(folder)
+
+
+def verifications(manifest: Manifest, report: Report) -> tuple[Verification, ...]:
+    """The report's checks, as made on this machine today."""
+    today = datetime.datetime.now(datetime.UTC).date().isoformat()
+    found = []
+    for stage in dict.fromkeys(check.stage for check in report.checks):
+        statuses = [check.status for check in report.checks if check.stage == stage]
+        status = next(status for status in (FAILED, PASSED, NOT_RUN) if status in statuses)
+        if status == NOT_RUN:
+            device = library = None
+        elif stage == "engine":
+            device, library = report.gpu, f"{manifest.plans[0].library} {manifest.plans[0].version}"
+        else:
+            device, library = (
+                "CPU",
+                f"onnxruntime {importlib.import_module('onnxruntime').__version__}",
+            )
+        counts = statuses.count(PASSED), statuses.count(NOT_RUN)
+        found.append(Verification(stage, status, device, library, *counts, today))
+    return tuple(found)
 
 
 def check_destination(folder: Path) -> None:
     """A bundle may replace an empty folder or an earlier bundle, and nothing else."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise BundleError(f"{folder} is a file.", "Give output_dir a new or empty folder.")
-    is_bundle = (folder / MANIFEST_FILE).exists()
-    ours = (
-        {*_OUR_FILES, *(plan.file for plan in Manifest.read(folder).plans)} if is_bundle else set()
-    )
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
-        raise BundleError(
-            f"{folder} holds files that are not a bundle's: {', '.join(others[:5])}.",
-            "Give output_dir a new or empty folder.",
-        )
+    with writing(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise BundleError(f"{nearest} is a file.", _CHOOSE_ANOTHER)
+        if not os.access(nearest, os.W_OK):
+            raise BundleError(f"There is no permission to write to {nearest}.", _CHOOSE_ANOTHER)
+        present = set(os.listdir(folder)) if folder.exists() else set()
+        if others := sorted(present - _own_names(folder) - _HARMLESS):
+            raise BundleError(
+                f"{folder} holds files that are not a bundle's: {', '.join(others[:5])}.",
+                _CHOOSE_ANOTHER,
+            )
 
 
-def finish(folder: Path, manifest: Manifest, report: Report) -> None:
-    """Add the manifest and the reports to a folder that holds the graph and the plans."""
-    manifest.write(folder)
-    (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2))
-    (folder / PAGE_FILE).write_text(render(report), encoding="utf-8")
+def publish(finished: Path, destination: Path, *, keep_others: bool = False) -> None:
+    """Copy a finished bundle to `destination`, where it replaces an earlier one atomically.
 
-
-def publish(finished: Path, destination: Path) -> None:
-    """Copy a finished bundle to `destination`. An earlier one goes only once the new one is whole."""
+    Files there that are not a bundle's are an error, or with `keep_others` stay as they are.
+    """
     destination = destination.resolve()
-    check_destination(destination)
+
+    def old_names() -> set[str]:
+        if not keep_others:
+            check_destination(destination)
+        return _own_names(destination)
+
+    with writing(destination):
+        names = [*Manifest.read(finished).files, MANIFEST_FILE]
+        folders.replace(destination, lambda new: copy_files(finished, names, new), old_names)
+
+
+def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
+    for name in names:
+        # Nothing relies on the page, and someone may have taken it out.
+        if name != PAGE_FILE or ((source / name).is_file() and not (source / name).is_symlink()):
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, destination / name)
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=f".{destination.name}.", dir=destination.parent
-        ) as beside:
-            new = shutil.copytree(finished, Path(beside, "new"))
-            if destination.exists():
-                destination.rename(Path(beside, "old"))
-            new.rename(destination)
+        yield
     except OSError as error:
         raise BundleError(
-            f"The bundle could not be written to {destination}. {summary(error)}"
+            f"{folder} could not be written. {summary(error)}",
+            "Free some space, or choose another folder. Nothing that was there is lost.",
         ) from error
+
+
+def _own_names(folder: Path) -> set[str]:
+    """The entries of `folder` that belong to a bundle, even a damaged or half-replaced one."""
+    own = _own_names(folder / folders.NEXT) if (folder / folders.NEXT).is_dir() else set()
+    try:
+        listed = {MANIFEST_FILE, *Manifest.read(folder).files}
+    except BundleError:
+        plans = {path.name for path in folder.glob("*.plan*")}
+        is_bundle = plans and all((folder / n).exists() for n in _IN_EVERY_BUNDLE - {MANIFEST_FILE})
+        usual = {*_IN_EVERY_BUNDLE, f"{GRAPH_FILE}.data", REFERENCE_FILE, *plans}
+        return own | usual if is_bundle else own
+    tops = {PurePosixPath(name).parts[0] for name in listed}
+    inside = (path for top in tops for path in (folder / top).rglob("*") if path.is_file())
+    strays = {path.relative_to(folder) for path in inside} - set(map(Path, listed))
+    return own | (tops - {path.parts[0] for path in strays})
+
+
+def _versions() -> dict[str, str]:
+    used = {name: sys.modules.get(name) for name in _CONVERTERS}
+    return {
+        "onnx-bridge": sys.modules["bridge"].__version__,
+        "python": platform.python_version(),
+        **{name: str(module.__version__) for name, module in used.items() if module},
+    }
