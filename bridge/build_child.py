@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import os
+import resource
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -59,11 +61,15 @@ def _logged(library: trt.Library) -> Problems:
 
 def _exit_with_parent() -> None:
     """The parent holds our standard input open for as long as it lives."""
-    sys.stdin.read()
+    # Not through sys.stdin, whose lock Python's own shutdown would wait for.
+    os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
 def main() -> None:
+    # Ctrl-C is the parent's to answer. A core dump would be as large as the weights.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if request["device"]:
@@ -74,7 +80,7 @@ def main() -> None:
             cuda.device(request["device"]).__enter__()
     stage, problems = build(request)
     Path(request["outcome"]).write_text(json.dumps({"stage": stage, "problems": problems}))
-    # Python's own shutdown would wait for the lock that the watching thread holds on stdin.
+    # Freeing TensorRT's objects one by one would only take time.
     os._exit(0)
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bridge import trt
 from bridge.build.parser_copy import write_parser_copy
-from bridge.errors import BuildError, Place
+from bridge.errors import BuildError, Place, summary
 from bridge.options import Options
 from bridge.runtime import PlanFile
 from bridge.shapes import Profile
@@ -22,12 +25,13 @@ from graph_fixes import Origin
 
 # The parser wraps its reason in the node's index, name and operator, and its own source position.
 _PARSER_PREAMBLE = re.compile(r"^.*?\(\w+\): \w+: ")
+_WHOLE_LOG = "Options(verbose=True) shows TensorRT's whole log."
 
 
 class BuildJob:
     """Runs from construction until `result()`, so that the caller can verify meanwhile.
 
-    A crash inside TensorRT ends the child alone. Leaving the `with` block stops it.
+    A crash or hang inside TensorRT ends the child alone. Leaving the `with` block stops it.
     """
 
     def __init__(
@@ -44,7 +48,8 @@ class BuildJob:
         # Beside the graph, because the parser looks for the weights there.
         self._parser_copy = graph.with_name(f"{plan.stem}.parser.onnx")
         self._outcome, self._log = plan.with_suffix(".outcome"), plan.with_suffix(".log")
-        self._origins = write_parser_copy(graph, self._parser_copy)
+        self._timeout = options.build_timeout
+        self._process: subprocess.Popen[bytes] | None = None
         request = {
             "library": library.name,
             "graph": str(self._parser_copy.absolute()),
@@ -55,28 +60,30 @@ class BuildJob:
             "device": options.device or 0,
             "verbose": options.verbose,
         }
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "bridge.build_child"],
-                stdin=subprocess.PIPE,
-                stdout=None if options.verbose else log,
-                stderr=None if options.verbose else log,
-                cwd=graph.parent,
-                env={**os.environ, "PYTHONPATH": search_path},
-                text=True,
-            )
-        assert self._process.stdin is not None
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        try:
+            self._origins = write_parser_copy(graph, self._parser_copy)
+            self._start(request)
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, OSError):
+                raise BuildError(f"TensorRT's builder could not start. {summary(error)}") from error
+            raise
+        self._deadline = time.monotonic() + self._timeout
 
     def result(self) -> PlanFile:
-        status = self._process.wait()
-        if not self._outcome.exists():
-            last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+        assert self._process is not None
+        try:
+            status = self._process.wait(max(self._deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            self._process.kill()
             raise BuildError(
-                "\n".join([f"TensorRT's builder crashed with status {status}.", *last_lines]),
-                "Options(verbose=True) shows its whole log.",
-            )
+                f"TensorRT's builder did not finish within {self._timeout:g} seconds.",
+                "If it was slow and not stuck, allow more with Options(build_timeout=...). "
+                + _WHOLE_LOG,
+            ) from None
+        # Where the user's program ignores SIGCHLD, every status reads as 0.
+        if status or not self._outcome.exists():
+            raise self._crash(status)
         outcome = json.loads(self._outcome.read_text())
         if outcome["problems"]:
             raise self._error(outcome["stage"], outcome["problems"])
@@ -86,10 +93,39 @@ class BuildJob:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._process:
-            self._process.kill()
+        if self._process is not None:
+            with self._process:
+                self._process.kill()
         for path in (self._parser_copy, self._outcome, self._log):
             path.unlink(missing_ok=True)
+
+    def _start(self, request: Mapping[str, Any]) -> None:
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "bridge.build_child"],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=None if request["verbose"] else log,
+                stderr=None if request["verbose"] else log,
+                cwd=self._parser_copy.parent,
+                env={**os.environ, "PYTHONPATH": search_path},
+            )
+        assert self._process.stdin is not None
+        # A child that has died already is reported by `result`.
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(f"{json.dumps(request)}\n".encode())
+
+    def _crash(self, status: int) -> BuildError:
+        how = (
+            f"{signal.strsignal(-status)} (signal {-status})" if status < 0 else f"status {status}"
+        )
+        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+        killed = "The system kills a process in this way when memory runs out. "
+        return BuildError(
+            "\n".join([f"TensorRT's builder crashed: {how}.", *last_lines]),
+            (killed if status == -signal.SIGKILL else "") + _WHOLE_LOG,
+        )
 
     def _error(self, stage: str, problems: Sequence[Mapping[str, Any]]) -> BuildError:
         places = []
@@ -103,7 +139,7 @@ class BuildJob:
             places += [Place(origin, why) for origin in origins] or [Place(None, why)]
         return BuildError(
             f"TensorRT's {stage} refused the graph.",
-            "Rewrite the lines above with other operators. Options(verbose=True) shows TensorRT's whole log.",
+            f"Rewrite the lines above with other operators. {_WHOLE_LOG}",
             places,
         )
 
