@@ -73,5 +73,7 @@ class Options:
         require_choice("library", self.library, (None, *LIBRARIES))
         if not isinstance(self.tolerance, Tolerance | None):
             raise UsageError("tolerance must be a bridge.Tolerance, such as Tolerance(rtol=1e-2).")
+        if not self.build_timeout > 0:
+            raise UsageError(f"build_timeout is {self.build_timeout}; it must be above 0 seconds.")
         if isinstance(self.skip_passes, str):
             object.__setattr__(self, "skip_passes", (self.skip_passes,))

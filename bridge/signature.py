@@ -36,6 +36,17 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A size that depends on the data, and that the engine holds only up to `most`."""
+
+    # The graph output (int64, one element) that holds the size.
+    count: str
+    most: int
+    # The line that makes it.
+    place: str
+
+
+@dataclass(frozen=True)
 class Signature:
     # The names that positional arguments take, in order.
     positional: tuple[str, ...]
@@ -48,6 +59,7 @@ class Signature:
     result: Tree
     # Size name -> the expression of other sizes that the model needs it to equal.
     ties: Mapping[str, str] = field(default_factory=dict)
+    limits: tuple[Limit, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -65,12 +77,14 @@ class Signature:
             tuple(Output(**restored(spec)) for spec in data["outputs"]),
             Tree.from_json(data["result"]),
             data["ties"],
+            tuple(Limit(**limit) for limit in data["limits"]),
         )
 
     @property
     def graph_outputs(self) -> list[str]:
-        """The outputs, then the counts that trim them."""
+        """The outputs, then the counts that trim them or that must stay within a limit."""
         counts = [count for output in self.outputs for _, count in output.trims]
+        counts += [limit.count for limit in self.limits]
         return [*(output.name for output in self.outputs), *dict.fromkeys(counts)]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -83,10 +83,8 @@ class Library:
         config = builder.create_builder_config()
         # Layer names in profiles then lead back to nodes, and so to source lines.
         config.profiling_verbosity = self.api.ProfilingVerbosity.DETAILED
-        if not self.is_rtx:
-            return config
-        # Without this, enqueueing may allocate, and cannot be captured in a CUDA graph.
-        config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # Not REQUIRE_USER_ALLOCATION, which NVIDIA advises for CUDA graphs: with it, TensorRT-RTX
+        # 1.5 crashes the process at the first call of any engine with dynamic shapes.
         if target_gpu:
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.compute_capability(target_gpu), 0)

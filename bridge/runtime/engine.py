@@ -25,8 +25,10 @@ class Backend(Protocol):
     """Runs the graph, on tensors in the graph's own types and order."""
 
     name: str
-    # The GPU whose torch tensors `run_on_gpu` takes; None if the backend runs on the host alone.
-    device: int | None
+
+    @property
+    def device(self) -> int | None:
+        """The GPU whose torch tensors `run_on_gpu` takes; None for a backend on the host."""
 
     def prepare(self, profile: int, shapes: Sequence[Shape]) -> Any:
         """Whatever can be worked out once for these input shapes."""
@@ -67,7 +69,10 @@ class Engine:
         self._is_closed = False
         self._nest = signature.result.builder({s.name: i for i, s in enumerate(signature.outputs)})
         self._converts_inputs = any(s.dtype != s.graph_dtype for s in signature.inputs)
-        self._converts_outputs = any(s.dtype != s.graph_dtype or s.trims for s in signature.outputs)
+        has_counts = len(signature.graph_outputs) > len(signature.outputs)
+        self._converts_outputs = has_counts or any(
+            s.dtype != s.graph_dtype for s in signature.outputs
+        )
         # Most calls pass plain tensors by position, and need no walk over the arguments.
         names = tuple(signature.arguments)
         is_flat = all(tree.kind == "tensor" for tree in signature.arguments.values())
@@ -189,6 +194,13 @@ class Engine:
 
     def _finish(self, flat: list[Any]) -> list[Any]:
         by_name = dict(zip(self.signature.graph_outputs, flat, strict=True))
+        for limit in self.signature.limits:
+            if (size := int(by_name[limit.count].item())) > limit.most:
+                raise RunError(
+                    f"At {limit.place} the data asks for {size} entries, "
+                    f"but the engine was built for at most {limit.most}.",
+                    f"Convert again with Options(max_data_size={size}) or more.",
+                )
         results = []
         for spec in self.signature.outputs:
             value = by_name[spec.name]

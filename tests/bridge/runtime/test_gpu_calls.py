@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import torch
+
+import bridge
+from models import assert_matches, convert
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.GELU(), torch.nn.Linear(64, 8))
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return convert(
+        model,
+        (torch.randn(4, 16),),
+        dynamic_shapes=({0: "batch"},),
+        profiles=[{"batch": (1, 4, 64)}, {"batch": 48}],
+        output_dir=tmp_path_factory.mktemp("bundle"),
+    ).path
+
+
+def test_a_repeated_shape_is_replayed_and_outputs_stay_the_callers(model, folder):
+    engine = bridge.load(folder)
+    inputs = [torch.randn(3, 16) for _ in range(5)]
+    outputs, counts = [], []
+    for x in inputs:
+        outputs.append(engine(x.cuda()))
+        counts.append(engine.backend.graph_count)
+
+    assert counts == [0, 1, 1, 1, 1]
+    for x, y in zip(inputs, outputs, strict=True):
+        torch.testing.assert_close(y.cpu(), model(x).detach(), rtol=1e-2, atol=1e-2)
+
+
+def test_a_pinned_shape_is_captured_at_once(folder):
+    engine = bridge.load(folder)
+    engine(torch.randn(48, 16, device="cuda"))
+    assert engine.backend.graph_count == 1
+
+
+def test_graphs_are_bounded_and_a_frequent_shape_takes_over(model, folder):
+    engine = bridge.load(folder, max_cuda_graphs=2)
+    for batch in [1, 2, 3, 4, 5] * 3 + [7] * 60:
+        assert_matches(engine, model, torch.randn(batch, 16))
+    assert engine.backend.graph_count == 2
+    assert ((7, 16),) in engine.backend.lanes[0].replays
+
+
+def test_the_call_is_queued_on_the_callers_stream(model, folder):
+    engine, source = bridge.load(folder), torch.randn(4, 16)
+    on_gpu = source.cuda()
+    for stream in [torch.cuda.Stream() for _ in range(4)]:
+        x = torch.zeros_like(on_gpu)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            y = engine(x.copy_(on_gpu)).cpu()
+        torch.testing.assert_close(y, model(source).detach(), rtol=1e-2, atol=1e-2)
+
+
+def test_a_replay_does_not_wait_for_the_gpu(folder):
+    engine, x = bridge.load(folder), torch.randn(4, 16, device="cuda")
+    for _ in range(3):
+        engine(x)
+    torch.cuda._sleep(500_000_000)
+    engine(x)
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.numpy, torch.Tensor.cpu, torch.Tensor.cuda])
+def test_answers_in_kind(model, folder, kind):
+    engine, x = bridge.load(folder), torch.randn(5, 16)
+    for _ in range(3):
+        y = engine(kind(x))
+        assert (type(y), str(y.device)) == (type(kind(x)), str(kind(x).device))
+        np.testing.assert_allclose(torch.as_tensor(y).cpu(), model(x).detach(), 1e-2, 1e-2)
+
+
+def test_bind_runs_on_the_callers_own_tensors(model, folder):
+    x, y = torch.empty(6, 16, device="cuda"), torch.empty(6, 8, device="cuda")
+    call = bridge.load(folder).bind([x], [y])
+    for _ in range(3):
+        source = torch.randn(6, 16)
+        x.copy_(source)
+        call.launch()
+        torch.testing.assert_close(y.cpu(), model(source).detach(), rtol=1e-2, atol=1e-2)
+    assert call.graph is not None
+
+
+def test_a_loop_runs_without_a_graph():
+    lstm = torch.nn.LSTM(4, 8)
+    shapes = {"dynamic_shapes": ({0: "seq"},), "profiles": {"seq": (1, 5, 20)}}
+    engine = convert(lstm, (torch.randn(5, 2, 4),), **shapes)
+    for _ in range(4):
+        assert_matches(engine, lstm, torch.randn(7, 2, 4))
+
+
+def test_a_model_on_the_gpu_converts_and_stays_there():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.LSTM(8, 16, batch_first=True)
+
+        def forward(self, x):
+            self.rnn.flatten_parameters()
+            y = self.rnn(x)[0].unflatten(-1, (2, 8)).transpose(1, 2)
+            return torch.nn.functional.scaled_dot_product_attention(y, y, y) + y
+
+    model, x = Model().cuda().half(), torch.randn(2, 5, 8).cuda().half()
+    engine = convert(model, (x,), dynamic_shapes=({1: "seq"},), profiles={"seq": (1, 5, 9)})
+
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    torch.testing.assert_close(engine(x), model(x).detach(), rtol=1e-2, atol=1e-2)
