@@ -6,7 +6,8 @@ import collections
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,26 +17,43 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 class Record(dict[str, Any]):
-    """A dataclass or a Hugging Face output: answers to `out.logits`, `out["logits"]` and `out[0]`."""
+    """A dataclass or Hugging Face output: answers to `out.logits`, `out["logits"]` and `out[0]`."""
+
+    # Fields that the model left empty. As in transformers, they are attributes but not items.
+    _unset: Sequence[str] = ()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"no output {name!r}; there are {', '.join(self)}")
-        return self[name]
+        if self._own_name(name) in self:
+            return self[name]
+        if name in self._unset or self._own_name(name) in self._unset:
+            return None
+        raise AttributeError(f"no output {name!r}; there are {', '.join(self)}")
 
     def __getitem__(self, key: str | int | slice) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
+        if isinstance(key, str):
+            return super().__getitem__(self._own_name(key))
+        return self.to_tuple()[key]
 
     def to_tuple(self) -> tuple[Any, ...]:
         return tuple(self.values())
+
+    def _own_name(self, name: str) -> str:
+        """Later versions of transformers say `cache`, and still answer to the older names."""
+        is_older = name in ("past_key_values", "cache_params") and name not in self
+        return "cache" if is_older else name
+
+
+class State(types.SimpleNamespace):
+    """A transformers cache, or a layer of one, with its attributes: `cache.layers[0].keys`."""
 
 
 @dataclass(frozen=True)
 class Tree:
     # "tensor", "number" (a Python number that the graph computes), "constant",
-    # or a container: "tuple", "list", "dict", "namedtuple", "record".
+    # or a container: "tuple", "list", "dict", "namedtuple", "record", "state".
     kind: str
-    # A tensor's or number's name in the graph, a constant's value, or a namedtuple's type name.
+    # A tensor's or number's name in the graph, a constant's value, a namedtuple's type name,
+    # or a record's unset fields with spaces between.
     value: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple[Tree, ...] = ()
@@ -94,14 +112,23 @@ class Tree:
             )
         parts = [child.builder(positions) for child in self.children]
         make: Callable[..., Any]
-        if self.kind in ("dict", "record"):
-            make = dict if self.kind == "dict" else Record
+        if self.kind in ("dict", "record", "state"):
+            make = {"dict": dict, "record": self._record, "state": _state}[self.kind]
             return lambda flat: make(zip(self.keys, [part(flat) for part in parts], strict=True))
         if self.kind == "namedtuple":
             make = collections.namedtuple(self.value, self.keys, rename=True)._make  # type: ignore[attr-defined]
         else:
             make = tuple if self.kind == "tuple" else list
         return lambda flat: make([part(flat) for part in parts])
+
+    def _record(self, items: Iterator[tuple[str, Any]]) -> Record:
+        record = Record(items)
+        record._unset = (self.value or "").split()
+        return record
+
+
+def _state(items: Iterator[tuple[str, Any]]) -> State:
+    return State(**dict(items))
 
 
 def is_constant(value: Any) -> bool:
@@ -121,12 +148,35 @@ def open_container(value: Any) -> tuple[str, dict[Any, Any]] | None:
         return "record" if is_dataclass or isinstance(value, Record) else "dict", dict(value)
     if is_dataclass:
         return "record", {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    if _is_cache(value):
+        return "state", {name: item for name, item in vars(value).items() if _is_state(name, item)}
     # torch.sort and its kin return a tuple that names its fields in __match_args__ alone.
     if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
         return "namedtuple", dict(zip(fields, value, strict=True))
     if isinstance(value, tuple | list):
         return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
     return None
+
+
+def _is_cache(value: Any) -> bool:
+    """Told by its classes' homes, so that transformers is never imported."""
+    return isinstance(value, State) or any(
+        kind.__module__.startswith("transformers.") and "Cache" in kind.__name__
+        for kind in type(value).__mro__
+    )
+
+
+def _is_state(name: str, item: Any) -> bool:
+    """Tensors and counters, but not a cache's settings: its device, classes and configuration."""
+    is_data = isinstance(item, (*_PLAIN, tuple, list, dict)) or _is_cache(item)
+    is_tensor = hasattr(item, "shape") or type(item).__name__ == "SymInt"
+    return not name.startswith("_") and (is_data or is_tensor)
+
+
+def _label(kind: str, value: Any, items: Mapping[Any, Any]) -> str | None:
+    if kind == "record" and dataclasses.is_dataclass(value):
+        return " ".join(f.name for f in dataclasses.fields(value) if f.name not in items) or None
+    return type(value).__name__ if kind == "namedtuple" else None
 
 
 class Flattener:
@@ -152,14 +202,13 @@ class Flattener:
         opened = open_container(value)
         if opened is None or not all(isinstance(key, str | int) for key in opened[1]):
             raise UsageError(
-                f"{name or 'The result'} is a {type(value).__name__}, which an engine cannot take or return.",
+                f"{name or 'The result'} is a {type(value).__name__}, "
+                "which an engine cannot take or return.",
                 "Use tensors, numbers, strings and None, in tuples, lists, dicts or dataclasses.",
             )
         kind, items = opened
         children = tuple(self.tree(item, _child_name(name, key)) for key, item in items.items())
-        return Tree(
-            kind, type(value).__name__ if kind == "namedtuple" else None, tuple(items), children
-        )
+        return Tree(kind, _label(kind, value, items), tuple(items), children)
 
 
 def _child_name(parent: str, key: str | int) -> str:

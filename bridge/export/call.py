@@ -21,6 +21,8 @@ class ExampleCall:
         self._args = tuple(args) if type(args) in (tuple, list) else () if args is None else (args,)
         self._kwargs = dict(kwargs or {})
         signature = inspect.signature(model.forward)
+        if _is_keywords(args, signature):
+            self._args, self._kwargs = (), {**args, **self._kwargs}
         try:
             signature.bind(*self._args, **self._kwargs)
         except TypeError as error:
@@ -75,6 +77,15 @@ class ExampleCall:
     def flatten_result(self, result: Any) -> tuple[nesting.Tree, dict[str, Any]]:
         flattener = nesting.Flattener(_result_kind, frozenset(self.tensors))
         return flattener.tree(result, ""), flattener.leaves
+
+
+def _is_keywords(args: Any, signature: inspect.Signature) -> bool:
+    """A tokenizer's result in place of `args`, unlike a dict that is the model's one argument."""
+    if not isinstance(args, Mapping):
+        return False
+    named = [key in signature.parameters for key in args]
+    takes_any = any(p.kind == _Kind.VAR_KEYWORD for p in signature.parameters.values())
+    return any(named) and (all(named) or takes_any)
 
 
 def _result_kind(value: Any) -> str | None:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from bridge import shapes
 from bridge.export.call import ExampleCall
 from bridge.export.dynamic import Axes
+from bridge.export.experts import run_experts_densely
 from bridge.export.interceptions import INTERCEPTIONS
 from bridge.export.scope import borrowed
 from bridge.nesting import Tree
@@ -71,6 +72,7 @@ def trace(
     record = Trace()
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):
+        run_experts_densely(model)
         flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, record))
         spec = (tuple(dynamic),) if tensors else None
         record.program = torch.export.export(
