@@ -1,0 +1,180 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import bridge
+import bridge.hf
+from models import BACKEND, DEVICE, HAS_GPU
+
+MAX_BATCH, MAX_LENGTH = 4, 48
+# Weights this large make the next token depend on the whole context.
+SHARED = {"vocab_size": 200, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1}
+LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+CONFIGS = {
+    "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 64},
+    "llama": LLAMA,
+    "mistral": {**LLAMA, "sliding_window": 6},
+}
+
+
+def make_model(name):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, eos_token_id=2, **SHARED, **CONFIGS[name])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def prompts(*lengths, left=True):
+    places, ends = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
+    mask = (places >= max(lengths) - ends if left else places < ends).long()
+    return {"input_ids": torch.randint(3, 200, mask.shape) * mask, "attention_mask": mask}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    found = {}
+
+    def get(name):
+        if name not in found:
+            model, folder = make_model(name), tmp_path_factory.mktemp(name)
+            model.generation_config.repetition_penalty = 1.1
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("bridge.hf.export._LONGEST_PIECE", 16)
+                bridge.hf.export_causal_lm(
+                    model, max_batch=MAX_BATCH, max_length=MAX_LENGTH, output_dir=folder
+                )
+            found[name] = model, bridge.hf.load_causal_lm(folder, BACKEND)
+        return found[name]
+
+    return get
+
+
+def assert_same_tokens(model, lm, inputs, **settings):
+    torch.manual_seed(1)
+    expected = model.generate(**inputs, **settings)
+    torch.manual_seed(1)
+    assert lm.generate(**inputs, **settings).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("lengths", [(7,), (1,), (1, 1), (9, 1, 4), (3, 35, 17, 16)])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_greedy_tokens_are_pytorchs(exported, name, lengths):
+    assert_same_tokens(*exported(name), prompts(*lengths), max_new_tokens=12)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_k": 5, "num_return_sequences": 2},
+        {"num_beams": 2},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+    ],
+)
+def test_other_searches(exported, settings):
+    assert_same_tokens(*exported("llama"), prompts(5, 3), max_new_tokens=8, **settings)
+
+
+def test_right_padding_and_the_last_position(exported):
+    assert_same_tokens(*exported("gpt2"), prompts(6, 3, left=False), max_new_tokens=5)
+    assert_same_tokens(*exported("gpt2"), prompts(40), max_new_tokens=MAX_LENGTH - 40)
+
+
+def test_streamer_and_stopping_criteria(exported):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(None)
+
+    def at_nine(input_ids, scores, **_):
+        return torch.full((len(input_ids),), input_ids.shape[1] >= 9)
+
+    streamer = Streamer()
+    tokens = exported("gpt2")[1].generate(
+        **prompts(4), max_new_tokens=20, streamer=streamer, stopping_criteria=[at_nine]
+    )
+    assert tokens.shape == (1, 9)
+    assert torch.cat([part.flatten() for part in streamer[:-1]]).tolist() == tokens[0].tolist()
+
+
+def test_a_returned_cache_continues_until_another_prompt_replaces_it(exported):
+    model, lm = exported("llama")
+    first = lm.generate(**prompts(5), max_new_tokens=4, return_dict_in_generate=True)
+    longer = torch.cat([first.sequences, torch.tensor([[7, 8, 9]])], dim=1)
+    settings = {"attention_mask": torch.ones_like(longer), "max_new_tokens": 6}
+    continued = lm.generate(longer, past_key_values=first.past_key_values, **settings)
+    assert continued.tolist() == model.generate(longer, **settings).tolist()
+
+    lm.generate(**prompts(3), max_new_tokens=2)
+    with pytest.raises(bridge.CallError, match="latest call"):
+        lm.generate(longer, past_key_values=first.past_key_values, **settings)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings", "words"),
+    [
+        ((40,), {"max_new_tokens": 9}, "max_length=48"),
+        ((49,), {}, "max_length=48"),
+        ((2,) * 5, {}, "max_batch=4"),
+        ((2, 2), {"num_beams": 3}, "max_batch=4"),
+        ((2,), {"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ((2,), {"penalty_alpha": 0.5, "top_k": 4}, "contrastive search"),
+        ((2,), {"output_hidden_states": True, "return_dict_in_generate": True}, "hidden_states"),
+        ((2,), {"guidance_scale": 2.0}, "guidance_scale"),
+        ((2,), {"cache_implementation": "quantized"}, "cache_implementation"),
+        ((2,), {"inputs_embeds": torch.zeros(1, 2, 64)}, "inputs_embeds"),
+        ((2,), {"input_ids": torch.tensor([[3, 200]])}, "token id outside"),
+        ((2,), {"input_ids": [[3, 4]]}, "return_tensors"),
+        ((2,), {"past_key_values": transformers.DynamicCache()}, "cache"),
+    ],
+)
+def test_refused_calls_leave_the_model_usable(exported, lengths, settings, words):
+    model, lm = exported("gpt2")
+    with pytest.raises(bridge.CallError, match=words):
+        lm.generate(**{**prompts(*lengths), "max_new_tokens": 3, **settings})
+    assert_same_tokens(model, lm, prompts(3), max_new_tokens=3)
+
+
+def test_weights_are_stored_once(exported):
+    model, lm = exported("llama")
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert len(list(lm.engine.path.glob("*.plan"))) == 1
+    assert sum(file.stat().st_size for file in lm.engine.path.glob("model.onnx*")) < 1.6 * weights
+
+
+def test_refused_exports():
+    model = make_model("gpt2")
+    with pytest.raises(bridge.UsageError, match="64 positions"):
+        bridge.hf.export_causal_lm(model, max_length=65)
+    with pytest.raises(bridge.UsageError, match="max_batch is 0"):
+        bridge.hf.export_causal_lm(model, max_batch=0, max_length=8)
+    with pytest.raises(bridge.UsageError, match="AutoModelForCausalLM"):
+        bridge.hf.export_causal_lm(model.transformer)
+    mamba = transformers.MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1)
+    with pytest.raises(bridge.ExportError, match="key-value cache"):
+        bridge.hf.export_causal_lm(transformers.MambaForCausalLM(mamba))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
+def test_no_gpu_names_the_other_backend(exported):
+    lm = bridge.hf.load_causal_lm(exported("gpt2")[1].engine.path)
+    with pytest.raises(bridge.RunError, match='backend="onnxruntime"'):
+        lm.generate(**prompts(3), max_new_tokens=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_decode_is_a_cuda_graph(exported, name):
+    model, lm = exported(name)
+    inputs = {key: value.to(DEVICE) for key, value in prompts(6, 2, 4).items()}
+    assert_same_tokens(copy.deepcopy(model).to(DEVICE), lm, inputs, max_new_tokens=30)
+    call, _ = lm._decoder._steps[3]
+    assert call.graph is not None
