@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from typing import Any
 
 import torch
 from torch.onnx._internal.exporter import _decomp
 from torch.onnx._internal.exporter._registration import ONNXRegistry
+from torch.utils import _pytree as pytree
 
 from bridge.export.attention import attention
 from bridge.export.operators import FAMILIES
+from bridge.export.operators.axes import packed_tight
 from bridge.export.operators.rules import Rule, UnsupportedError, aten
 
 # What a rule could not do, with the metadata of the node that it was given.
@@ -31,10 +34,11 @@ def _registry(opset: int, _has_torchvision: bool) -> ONNXRegistry:
 def decompositions(opset: int, refused: Refused) -> dict[Any, Rule]:
     """A new table for each export: nothing is registered with torch."""
     translated = set(_decomp.get_onnx_implemented_overloads(registry(opset)))
+    translated.difference_update(*(family.distrusted for family in FAMILIES))
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
-    for family in FAMILIES:
-        for operator, rule in family.decompositions.items():
-            table[operator] = _tried_first(rule, table.get(operator), refused)
+    for family in reversed(FAMILIES):
+        for target, rule in family.decompositions.items():
+            table[target] = _tried_first(rule, table.get(target), refused)
     table[aten.scaled_dot_product_attention.default] = functools.partial(attention, opset)
     return table
 
@@ -47,6 +51,33 @@ def _tried_first(rule: Rule, otherwise: Rule | None, refused: Refused) -> Rule:
             # The operator stays, so that the export goes on to find the other refusals.
             refused.append((dict(torch.fx.traceback.get_current_meta()), error))
             return NotImplemented
-        return otherwise(*args, **kwargs) if result is NotImplemented and otherwise else result
+        if result is NotImplemented:
+            return otherwise(*args, **kwargs) if otherwise else result
+        return pytree.tree_map_only(torch.Tensor, _laid_out, result)
 
     return decompose
+
+
+def _laid_out(result: torch.Tensor) -> torch.Tensor:
+    """The rules for complex numbers lay out their own, and a copy would call them again."""
+    return result if result.is_complex() else packed_tight(result)
+
+
+def loosen_views(module: torch.fx.GraphModule) -> None:
+    """A decomposition may lay its result out differently, and a `view` of it would then fail."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
+        if not _is_written(node):
+            node.target = aten.reshape.default
+    module.recompile()
+
+
+def _is_written(node: torch.fx.Node) -> bool:
+    """Whether the program writes into this tensor or a view of it."""
+    for user in node.users:
+        schema = getattr(user.target, "_schema", None)
+        alias = schema.arguments[0].alias_info if schema and user.args[:1] == (node,) else None
+        if alias and alias.is_write:
+            return True
+        if (alias or user.target is operator.getitem) and _is_written(user):
+            return True
+    return False

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bridge.errors import ExportError, Place, summary
+from bridge.export.operators.rules import UnsupportedError
 from graph_fixes import Origin
 from graph_fixes.origin import is_user_file
 
@@ -17,7 +19,11 @@ from graph_fixes.origin import is_user_file
 def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     chain = list(_causes(error))
     origin = _origin(chain, model)
-    if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in chain):
+    if isinstance(chain[-1], UnsupportedError):
+        place = Place(origin, chain[-1].why, chain[-1].advice)
+        return ExportError("The model uses operators that cannot be exported.", places=[place])
+    needs_value = (GuardOnDataDependentSymNode, DataDependentOutputException)
+    if any(isinstance(cause, needs_value) for cause in chain):
         why = "Python needs a tensor's value here, but a traced model has shapes alone."
         advice = "compute both sides and choose with torch.where, or use torch.cond."
         return ExportError(
@@ -25,7 +31,7 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
         )
     return ExportError(
         "The model could not be exported.",
-        "Rewrite that line with other tensor operators. torch's whole trace is this error's __cause__.",
+        "Rewrite that line with other operators. torch's whole trace is this error's __cause__.",
         [Place(origin, summary(chain[-1]))],
     )
 

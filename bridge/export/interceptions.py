@@ -6,22 +6,21 @@ alone. What survives tracing belongs in `decompositions`, and what reaches ONNX 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
+from bridge.export.operators import FAMILIES
+from bridge.export.operators.rules import Rule
 
-from bridge.export import recurrent
 
-aten = torch.ops.aten
+def _unless_written_out(rule: Rule) -> Rule:
+    def intercept(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        return rule(*args, **kwargs) if out is None else NotImplemented
 
-INTERCEPTIONS: dict[Any, Callable[..., Any]] = {
-    torch.lstm: recurrent.lstm,
-    aten.lstm.input: recurrent.lstm,
-    torch.gru: recurrent.gru,
-    aten.gru.input: recurrent.gru,
-    torch.rnn_tanh: recurrent.rnn_tanh,
-    aten.rnn_tanh.input: recurrent.rnn_tanh,
-    torch.rnn_relu: recurrent.rnn_relu,
-    aten.rnn_relu.input: recurrent.rnn_relu,
+    return intercept
+
+
+INTERCEPTIONS: dict[Any, Rule] = {
+    function: _unless_written_out(rule)
+    for family in FAMILIES
+    for function, rule in family.interceptions.items()
 }

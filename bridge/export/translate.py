@@ -16,7 +16,7 @@ from torch.onnx._internal.exporter import _core, _fx_passes
 import graph_fixes
 from bridge.errors import ExportError, Place, summary
 from bridge.export import refusals
-from bridge.export.decompositions import Refused, decompositions, registry
+from bridge.export.decompositions import Refused, decompositions, loosen_views, registry
 from bridge.export.tracing import MODEL_ATTRIBUTE
 from graph_fixes import Model, Origin
 
@@ -51,6 +51,7 @@ def translate(
 def _decomposed(
     program: torch.export.ExportedProgram, table: dict[Any, Any]
 ) -> torch.export.ExportedProgram:
+    loosen_views(program.graph_module)
     with shape_config.patch(backed_size_oblivious=True):
         program = program.run_decompositions(table)
         _fx_passes.remove_assertion_nodes(program.graph_module)

@@ -12,6 +12,7 @@ Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 
 aten = torch.ops.aten
+prims = torch.ops.prims
 
 
 class UnsupportedError(Exception):
@@ -31,6 +32,11 @@ class Rules:
     decompositions: dict[Any, Rule] = field(default_factory=dict)
     # Applied while tracing, to functions whose tracing would already freeze a size or fail.
     interceptions: dict[Any, Rule] = field(default_factory=dict)
+    # Operators with a faulty translation, for which torch's own decomposition is used.
+    distrusted: set[Any] = field(default_factory=set)
+
+    def distrusts(self, *operators: Any) -> None:
+        self.distrusted.update(operators)
 
     def decomposes(self, *operators: Any) -> Callable[[_R], _R]:
         return _adding_to(self.decompositions, operators)

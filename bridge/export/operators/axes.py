@@ -1,0 +1,63 @@
+"""Small tools for working along one axis, whose length may be dynamic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+# A fixed length, or torch's symbol for a dynamic one.
+Size = Any
+
+# TensorRT's own limit on the number of elements.
+_LONGEST = 2**31 - 1
+
+
+def upper_bound(size: Size) -> int:
+    """The most that a size can be, by the profiles."""
+    if isinstance(size, int):
+        return size
+    return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, _LONGEST))
+
+
+def is_one(size: Size) -> bool:
+    return statically_known_true(size == 1)
+
+
+def positions(count: Size, like: Tensor) -> Tensor:
+    return torch.arange(count, device=like.device)
+
+
+def along(values: Tensor, dim: int, rank: int) -> Tensor:
+    """`values` with trailing axes of 1, so that its first axis broadcasts at `dim` of `rank`."""
+    return values.reshape(*values.shape, *[1] * (rank - dim % rank - values.dim()))
+
+
+def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Axis `dim` gives way to all the axes of `index`."""
+    dim %= x.dim()
+    taken = x.index_select(dim, index.flatten())
+    return taken.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+
+
+def per_axis(values: Any, count: int) -> list[Any]:
+    """Settings such as a stride come as one number, or as one for each axis."""
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    return values * count if len(values) == 1 else values
+
+
+def floating(x: Tensor) -> Tensor:
+    """At least float32, for sums and series that half precision would spoil."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def float_type(x: Tensor) -> torch.dtype:
+    """The type of a function such as `exp` of `x`."""
+    return x.dtype if x.is_floating_point() else torch.get_default_dtype()
+
+
+def packed_tight(x: Tensor) -> Tensor:
+    """Contiguous, so that a later `view` works. `contiguous()` would constrain the sizes."""
+    return x.clone(memory_format=torch.contiguous_format)

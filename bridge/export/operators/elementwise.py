@@ -1,0 +1,79 @@
+"""Elementwise functions whose translation is missing, or wrong at zero, infinity or NaN."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.export.operators.axes import floating
+from bridge.export.operators.rules import Rules, aten, prims
+
+RULES = Rules()
+# Their translations overflow where the result does not.
+RULES.distrusts(aten.logaddexp.default, aten.logaddexp2.default, aten.log_sigmoid.default)
+
+
+@RULES.decomposes(aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    """The exporter's type promotion fails on numbers here."""
+    dtype = torch.result_type(a, b)
+    a, b = (
+        x.to(dtype) if isinstance(x, Tensor) else condition.new_full((), x, dtype=dtype)
+        for x in (a, b)
+    )
+    return torch.where(condition, a, b)
+
+
+@RULES.decomposes(aten.signbit.default, prims.signbit.default)
+def signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@RULES.decomposes(aten.atan2.default, prims.atan2.default)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    dtype = torch.result_type(y, x)
+    rise, run = floating(y).abs(), floating(x).abs()
+    angle = torch.where(rise == run, torch.where(run == 0, 0, math.pi / 4), (rise / run).atan())
+    angle = torch.where(signbit(x), math.pi - angle, angle)
+    angle = torch.where(signbit(y), -angle, angle)
+    return angle.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
+
+
+@RULES.decomposes(prims.hypot.default)
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled by the larger, so that no square overflows."""
+    larger, smaller = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
+    ratio = torch.where(smaller == larger, 1, smaller / larger)
+    return larger * (1 + ratio * ratio).sqrt()
+
+
+@RULES.decomposes(prims.fmax.default)
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | (b != b), a, b)
+
+
+@RULES.decomposes(prims.fmin.default)
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a < b) | (b != b), a, b)
+
+
+@RULES.decomposes(aten.log1p.default, prims.log1p.default)
+def log1p(input: Tensor) -> Tensor:
+    """log(1 + x) would lose a small x."""
+    if not input.is_floating_point():
+        return NotImplemented
+    x = floating(input)
+    series = x * (1 - x * (1 / 2 - x / 3))
+    return torch.where(x.abs() < 0.01, series, (1 + x).log()).to(input.dtype)
+
+
+@RULES.decomposes(aten.expm1.default, aten.special_expm1.default, prims.expm1.default)
+def expm1(input: Tensor) -> Tensor:
+    if not input.is_floating_point():
+        return NotImplemented
+    x = floating(input)
+    series = x * (1 + x * (1 / 2 + x / 6))
+    return torch.where(x.abs() < 0.01, series, x.exp() - 1).to(input.dtype)

@@ -1,0 +1,69 @@
+"""Cutting, padding and writing through views."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bridge.export.operators.axes import Size, positions
+from bridge.export.operators.rules import Rules, aten
+
+RULES = Rules()
+# hstack and its kin call these, whose translations give a sequence of the wrong type.
+RULES.distrusts(aten.atleast_1d.Sequence, aten.atleast_2d.Sequence, aten.atleast_3d.Sequence)
+
+
+@RULES.intercepts(torch.chunk, Tensor.chunk, aten.chunk.default)
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    length = input.shape[dim]
+    if isinstance(length, int) or not isinstance(chunks, int):
+        return NotImplemented
+    is_even = statically_known_true(length % chunks == 0)
+    size = length // chunks if is_even else (length + chunks - 1) // chunks
+    # On a short axis torch returns fewer pieces, which a graph cannot.
+    torch._check(length > size * (chunks - 1))
+    return input.split_with_sizes([size] * (chunks - 1) + [length - size * (chunks - 1)], dim)
+
+
+@RULES.decomposes(aten.pad.default)
+def pad(x: Tensor, widths: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
+    """TensorRT cannot wrap around, and ONNX crops only in constant mode."""
+    crops = any(isinstance(width, int) and width < 0 for width in widths)
+    if mode == "constant" or (mode != "circular" and not crops):
+        return NotImplemented
+    for dim, before, after in zip(range(x.dim())[::-1], widths[::2], widths[1::2], strict=False):
+        length = x.shape[dim]
+        place = positions(before + length + after, x) - before
+        if mode == "circular":
+            start = torch.sym_max(-before, 0)
+            place = start + (place - start) % (length - start - torch.sym_max(-after, 0))
+        elif mode == "reflect":
+            place = length - 1 - (length - 1 - place.abs()).abs()
+        x = x.index_select(dim, place.clamp(0, length - 1))
+    return x
+
+
+@RULES.decomposes(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    place = positions(source.shape[-1], x)
+    indices = [None] * (x.dim() - 2) + [place + max(-offset, 0), place + max(offset, 0)]
+    moved = aten.index_put.default(x.movedim((dim1, dim2), (-2, -1)), indices, source.to(x.dtype))
+    return moved.movedim((-2, -1), (dim1, dim2))
+
+
+@RULES.decomposes(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    x: Tensor, source: Tensor, size: Sequence[Size], stride: Sequence[Size], offset: Size = None
+) -> Tensor:
+    if not x.is_contiguous():
+        return NotImplemented
+    place = x.new_full((), offset or 0, dtype=torch.int64)
+    for length, step in zip(size, stride, strict=True):
+        place = place.unsqueeze(-1) + positions(length, x) * step
+    return x.put(place, source)

@@ -1,0 +1,124 @@
+"""The pooling that ONNX or TensorRT lacks: adaptive, with indices, with a divisor of its own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bridge.export.operators.axes import Size, along, floating, is_one, per_axis, positions
+from bridge.export.operators.rules import Rules, aten
+from bridge.export.operators.windows import window_places, windows
+
+RULES = Rules()
+
+
+def _adaptive_places(x: Tensor, length: Size, count: Size) -> Tensor:
+    """Windows differ in width; the taps that one lacks are -1."""
+    index = positions(count, x)[:, None]
+    places = index * length // count + positions((length + 2 * count - 2) // count, x)
+    return torch.where(places * count < (index + 1) * length, places, -1)
+
+
+def _sliding_places(
+    x: Tensor, rank: int, ceil_mode: bool, kernel: Any, stride: Any, padding: Any, dilation: Any
+) -> list[Tensor]:
+    settings = (per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation))
+    found = []
+    for length, size, step, pad, gap in zip(x.shape[-rank:], *settings, strict=True):
+        last = length + 2 * pad - gap * (size - 1) - 1
+        if ceil_mode:  # The last window still starts before the padding at the end.
+            last = torch.sym_min(last + step - 1, length + pad - 1)
+        found.append(window_places(x, last // step + 1, size, step, pad, gap))
+    return found
+
+
+def _maxima(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Axis by axis from the last, which finds the first of equal maxima as torch does."""
+    shape = x.shape[-len(places) :]
+    index = positions(math.prod(shape), x).reshape(shape).expand(x.shape)
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    for dim, own in zip(range(x.dim() - 1, -1, -1), reversed(places), strict=False):
+        x, tap = windows(x, dim, own, lowest).max(dim + 1, keepdim=True)
+        x, index = x.squeeze(dim + 1), windows(index, dim, own, 0).gather(dim + 1, tap)
+        index = index.squeeze(dim + 1)
+    return x, index
+
+
+@RULES.decomposes(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def adaptive_avg_pool(x: Tensor, size: Sequence[Size]) -> Tensor:
+    pairs = list(zip(x.shape[-len(size) :], size, strict=True))
+    if all(isinstance(n, int) and isinstance(count, int) and n % count == 0 for n, count in pairs):
+        pool = aten.avg_pool2d if len(size) == 2 else aten.avg_pool3d
+        return pool(x, [length // count for length, count in pairs])
+    result = floating(x)
+    for dim, (length, count) in enumerate(pairs, x.dim() - len(size)):
+        if is_one(count):
+            result = result.mean(dim, keepdim=True)
+        elif not statically_known_true(length == count):
+            places = _adaptive_places(x, length, count)
+            widths = along((places >= 0).sum(1), dim, x.dim())
+            result = windows(result, dim, places, 0).sum(dim + 1) / widths
+    return result.to(x.dtype)
+
+
+@RULES.decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Tensor, size: Sequence[Size]) -> tuple[Tensor, Tensor]:
+    if all(map(is_one, size)):
+        values, index = x.flatten(-len(size)).max(-1)
+        return along(values, 0, x.dim()), along(index, 0, x.dim())
+    pairs = zip(x.shape[-len(size) :], size, strict=True)
+    return _maxima(x, [_adaptive_places(x, length, count) for length, count in pairs])
+
+
+def _max_pool_with_indices(
+    rank: int,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return _maxima(x, _sliding_places(x, rank, ceil_mode, kernel, stride, padding, dilation))
+
+
+def _avg_pool(
+    rank: int,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The exporter drops the divisor, and with `ceil_mode` counts what lies past the padding."""
+    is_fixed = all(isinstance(size, int) for size in [*per_axis(kernel, 1), *per_axis(stride, 1)])
+    pads = per_axis(padding, rank)
+    is_plain = not ceil_mode or not (count_include_pad or any(pads))
+    if is_fixed and is_plain and divisor_override is None:
+        return NotImplemented
+    result = floating(x)
+    every = _sliding_places(x, rank, ceil_mode, kernel, stride, padding, 1)
+    for dim, (places, pad) in enumerate(zip(every, pads, strict=True), x.dim() - rank):
+        result = windows(result, dim, places, 0).sum(dim + 1)
+        if divisor_override is None:
+            margin = pad if count_include_pad else 0
+            counted = (places >= -margin) & (places < x.shape[dim] + margin)
+            result = result / along(counted.sum(1), dim, x.dim())
+    return (result / (divisor_override or 1)).to(x.dtype)
+
+
+for _rank in (1, 2, 3):
+    RULES.decomposes(getattr(aten, f"avg_pool{_rank}d").default)(
+        functools.partial(_avg_pool, _rank)
+    )
+    RULES.decomposes(getattr(aten, f"max_pool{_rank}d_with_indices").default)(
+        functools.partial(_max_pool_with_indices, _rank)
+    )
