@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import keyword
 import os
+import re
 from pathlib import Path
 
 import onnx
@@ -12,11 +13,14 @@ from onnx_ir.passes import common
 
 from graph_fixes.convert import to_ir, to_surgeon
 from graph_fixes.model import Model
+from graph_fixes.reading import read_file, read_proto
 
 # From here on, axes and split sizes are inputs, which is how the passes spell them.
 OLDEST_OPSET = 13
 # Shape inference and TensorRT's parser read small tensors (shapes, axes) from the graph itself.
 _INLINE_BYTES = 1024
+# A protobuf holds 2 GiB, nodes included.
+_ONE_FILE_BYTES = 1800 << 20
 
 Source = onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
@@ -28,9 +32,9 @@ def load(source: Source, *, trust_shapes: bool = False) -> Model:
     them would freeze a size. So shapes are inferred anew from the inputs, unless `trust_shapes`.
     """
     if isinstance(source, onnx.ModelProto):
-        source = ir.from_proto(source)
+        source = read_proto(source)
     elif not isinstance(source, ir.Model):
-        source = ir.load(source, format="protobuf")
+        source = read_file(source)
     common.InlinePass()(source)
     common.TopologicalSortPass()(source)
     if 0 < source.opset_imports.get("", 0) < OLDEST_OPSET:
@@ -48,13 +52,16 @@ def load(source: Source, *, trust_shapes: bool = False) -> Model:
     return model
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write `path`, and the weights beside it as `<name>.data` if there are any."""
+def save(model: Model, path: str | os.PathLike[str], *, one_file: bool = False) -> None:
+    """Write `path`, and the weights beside it as `<name>.data` if there are any.
+
+    With `one_file` the weights stay inside, unless they are too large for that.
+    """
     path = Path(path)
     result = to_ir(model)
     tensors = [value.const_value for value in result.graph.initializers.values()]
-    has_weights = any(tensor is not None and tensor.nbytes > _INLINE_BYTES for tensor in tensors)
-    data = f"{path.name}.data" if has_weights else None
+    weights = sum(t.nbytes for t in tensors if t is not None and t.nbytes > _INLINE_BYTES)
+    data = f"{path.name}.data" if weights > (_ONE_FILE_BYTES if one_file else 0) else None
     ir.save(result, path, "protobuf", external_data=data, size_threshold_bytes=_INLINE_BYTES)
 
 
@@ -74,12 +81,19 @@ def _upgraded(source: ir.Model) -> ir.Model:
     proto = ir.to_proto(source)
     for value in held:
         source.graph.register_initializer(value)
-    with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
-        source = ir.from_proto(onnx.version_converter.convert_version(proto, OLDEST_OPSET))
-        for value in source.graph.inputs:
-            if value.name in weights:
-                value.const_value = weights[value.name]
-                source.graph.register_initializer(value)
+    try:
+        converted = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return source
+    # The converter drops the batch axis of a Scan from the model's own inputs.
+    ranks = ([len(v.type.tensor_type.shape.dim) for v in p.graph.input] for p in (proto, converted))
+    if any(before != after for before, after in zip(*ranks, strict=False)):
+        return source
+    source = read_proto(converted)
+    for value in source.graph.inputs:
+        if value.name in weights:
+            value.const_value = weights[value.name]
+            source.graph.register_initializer(value)
     return source
 
 
@@ -96,6 +110,12 @@ def _name_input_sizes(graph: ir.Graph) -> None:
 def default_size_name(tensor: str, axis: int) -> str:
     stem = "".join(letter if letter.isalnum() else "_" for letter in tensor)
     return f"{stem}_{axis}" if stem.isidentifier() else f"input_{stem}_{axis}"
+
+
+def size_name(text: str) -> str:
+    """A file's name for a size, which is free text, as an identifier: "batch-size" has no minus."""
+    name = text if text.isidentifier() else re.sub(r"\W+", "_", text).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"size_{name}"
 
 
 def _is_unnamed(dim: int | ir.SymbolicDim) -> bool:

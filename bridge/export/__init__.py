@@ -1,4 +1,4 @@
-"""From whatever the user has to an ONNX graph, its call signature, and a reference to check it by."""
+"""From what the user has to an ONNX graph, its call signature, and a reference to check it by."""
 
 from __future__ import annotations
 
@@ -11,16 +11,12 @@ import onnx
 from bridge.errors import UsageError
 from bridge.export.exported import Exported, Request
 
-__all__ = ["Exported", "Request", "export"]
+__all__ = ["Exported", "Request", "existing_file", "export"]
 
 
 def export(model: Any, request: Request) -> Exported:
     if isinstance(model, str | os.PathLike):
-        model = Path(model).expanduser()
-        if not model.is_file():
-            raise UsageError(
-                f"{model} is not a file.", "Pass a model, or the path of a .pt2 or .onnx file."
-            )
+        model = existing_file(model)
     # Imported here, since an ONNX file needs no torch.
     if isinstance(model, onnx.ModelProto) or (
         isinstance(model, Path) and model.suffix.lower() != ".pt2"
@@ -31,3 +27,10 @@ def export(model: Any, request: Request) -> Exported:
     from bridge.export.from_torch import from_torch
 
     return from_torch(model, request)
+
+
+def existing_file(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UsageError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    return path

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,18 +19,16 @@ from bridge.nesting import Tree
 from bridge.runtime import OnnxRuntimeBackend, arrays
 from bridge.signature import Input, Output, Signature
 from graph_fixes import Model, floats, query
+from graph_fixes.files import size_name
 from graph_fixes.infer import infer
+from graph_fixes.reading import UnreadableModel
 
 
 def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
-    model = _load(source)
+    model = load(source)
     graph = model.graph
-    if odd := [
-        t.name for t in (*graph.inputs, *graph.outputs) if t.dtype is None or t.dtype.kind in "OSU"
-    ]:
-        raise ExportError(f"{', '.join(odd)}: an engine takes and returns tensors of numbers only.")
-    if unranked := [tensor.name for tensor in graph.inputs if tensor.shape is None]:
-        raise ExportError(f"The file gives no shape for the input {', '.join(unranked)}.")
+    if odd := [t.name for t in graph.outputs if t.dtype is None or t.dtype.kind in "OSU"]:
+        raise ExportError(f"{', '.join(odd)}: an engine returns tensors of numbers only.")
     input_names, output_names = ([t.name for t in ts] for ts in (graph.inputs, graph.outputs))
     arguments = {name: Tree("tensor", name) for name in input_names}
     axes = _declared_axes(model, request, arguments)
@@ -55,7 +52,7 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     signature = _signature(model, axes, arguments, own_types)
     notes = [boundary.FLOAT64_NOTE] if np.dtype(np.float64) in floats.float_types(model) else []
     if example is None:
-        example = _random_example(signature, profiles[0].opt)
+        example = random_example(signature.inputs, profiles[0].opt)
         notes.append("No example was given, so the checks ran on random inputs.")
     name = source.name if isinstance(source, Path) else graph.name
     reference = _OriginalGraph(source, original, query.BFLOAT16 in floats.float_types(model))
@@ -64,27 +61,30 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     )
 
 
-def _load(source: Path | onnx.ModelProto) -> Model:
+def load(source: Path | onnx.ModelProto) -> Model:
     try:
-        model = graph_fixes.load(source)
+        return graph_fixes.load(source)
+    except UnreadableModel as error:
+        raise ExportError(str(error)) from error
     except Exception as error:
         title = source if isinstance(source, Path) else "The proto"
-        raise ExportError(f"{title} is not a readable ONNX model. {summary(error)}") from error
-    if not model.graph.outputs:
-        raise ExportError("The ONNX model is empty: it has no outputs.")
-    return model
+        raise ExportError(f"{title} is not a valid ONNX model. {summary(error)}") from error
+
+
+def input_dims(model: Model) -> dict[str, list[shapes.Dim]]:
+    """The shape of each input, with size names that a profile can cite."""
+    inputs = model.graph.inputs
+    if odd := [t.name for t in inputs if t.dtype is None or t.dtype.kind in "OSU"]:
+        raise ExportError(f"{', '.join(odd)}: an engine takes tensors of numbers only.")
+    if unranked := [tensor.name for tensor in inputs if tensor.shape is None]:
+        raise ExportError(f"The file gives no shape for the input {', '.join(unranked)}.")
+    names = (dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str))
+    plain = {name for name in names if name == size_name(name)}
+    return {tensor.name: [_usable(dim, plain) for dim in tensor.shape] for tensor in inputs}
 
 
 def _declared_axes(model: Model, request: Request, arguments: dict[str, Tree]) -> Axes:
-    plain = {
-        dim
-        for t in model.graph.inputs
-        for dim in t.shape
-        if isinstance(dim, str) and dim.isidentifier()
-    }
-    own = {
-        tensor.name: [_usable(dim, plain) for dim in tensor.shape] for tensor in model.graph.inputs
-    }
+    own = input_dims(model)
     axes = Axes({name: list(shape) for name, shape in own.items()})
     read_dynamic_shapes(axes, request.dynamic_shapes, arguments, {})
     renamed: dict[shapes.Dim, shapes.Dim] = {}
@@ -92,7 +92,7 @@ def _declared_axes(model: Model, request: Request, arguments: dict[str, Tree]) -
         for axis, (old, new) in enumerate(zip(shape, axes.dims[name], strict=True)):
             if isinstance(old, int) and new != old:
                 raise ProfileError(
-                    f"Axis {axis} of {name} is fixed at {old} in the ONNX file, so it cannot be {new}.",
+                    f"Axis {axis} of {name} is fixed at {old} in the file, so it cannot be {new}.",
                     "Export the model again with that axis dynamic.",
                 )
             if new != old:
@@ -113,8 +113,7 @@ def _usable(dim: shapes.Dim, plain: set[str]) -> shapes.Dim:
             return shapes.canonical(dim)
     except ProfileError:
         pass
-    name = re.sub(r"\W+", "_", dim).strip("_")
-    return name if name.isidentifier() else f"size_{name}"
+    return size_name(dim)
 
 
 def _apply_axes(model: Model, axes: Axes) -> None:
@@ -160,11 +159,11 @@ def _signature(
     return Signature(tuple(arguments), arguments, {}, inputs, outputs, result)
 
 
-def _random_example(signature: Signature, sizes: shapes.Sizes) -> list[np.ndarray]:
+def random_example(inputs: Sequence[Input], sizes: shapes.Sizes, seed: int = 0) -> list[np.ndarray]:
     """Integers are 0 or 1, mostly 1, which is valid as ids, masks and type ids alike."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     example = []
-    for spec in signature.inputs:
+    for spec in inputs:
         shape, dtype = (
             [shapes.evaluate(dim, sizes) for dim in spec.shape],
             arrays.numpy_dtype(spec.dtype),

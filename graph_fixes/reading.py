@@ -1,0 +1,108 @@
+"""Opens an ONNX file, or says in one line why it is not one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+# How the files begin that people mistake for an ONNX model.
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with: git lfs pull",
+    b"/annex/objects": "a git-annex pointer; fetch the real file with: git annex get",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or a .pt2 file",
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"<": "a web page or other text; download the raw file",
+    b"ftrt": "a TensorRT plan",
+}
+_HEAD_BYTES = 64
+
+
+class UnreadableModel(ValueError):
+    """The message is one line that names the file and the cause."""
+
+
+def read_file(path: str | os.PathLike[str]) -> ir.Model:
+    """The file as it is, with its external weights mapped, not loaded."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if not head:
+            raise UnreadableModel(f"{path} is empty, not an ONNX model.")
+        if impostor := _impostor(head):
+            raise UnreadableModel(f"{path} is not an ONNX model but {impostor}.")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise UnreadableModel(f"{path} cannot be read: {error.strerror}.") from error
+    except DecodeError as error:
+        raise UnreadableModel(f"{path} is cut short, or is not an ONNX model.") from error
+    model = read_proto(proto, str(path))
+    for tensor in _external_tensors(model):
+        tensor.base_dir = path.absolute().parent
+        _require_data(path, tensor)
+    return model
+
+
+def read_proto(proto: onnx.ModelProto, title: str = "The proto") -> ir.Model:
+    # A file that is cut between two fields still parses. The opsets come after the graph.
+    if not proto.graph.output or not proto.opset_import:
+        lacks = "opset" if proto.graph.output else "graph with outputs"
+        raise UnreadableModel(f"{title} is cut short, or is not an ONNX model: it has no {lacks}.")
+    if proto.graph.sparse_initializer:
+        raise UnreadableModel(f"{title} has sparse initializers; store them as dense tensors.")
+    try:
+        model = ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        why = str(cause).partition("\n")[0]
+        raise UnreadableModel(f"{title} is not a valid ONNX model: {why}") from error
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for graph in model.graphs():
+        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
+            if value is not None and not _is_defined(value):
+                raise UnreadableModel(
+                    f"{title} is not a valid ONNX model: nothing computes {value.name!r}."
+                )
+    return model
+
+
+def files_of(path: Path) -> list[Path]:
+    """The file itself, then those that hold its weights."""
+    weights = (Path(tensor.path) for tensor in _external_tensors(read_file(path)))
+    return [path, *dict.fromkeys(weights)]
+
+
+def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
+    for body in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(body):
+            tensors += [attribute.value for attribute in node.attributes.values()]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
+def _impostor(head: bytes) -> str | None:
+    return next((what for start, what in _IMPOSTORS.items() if head.startswith(start)), None)
+
+
+def _is_defined(value: ir.Value) -> bool:
+    return value.producer() is not None or value.is_graph_input() or value.is_initializer()
+
+
+def _require_data(path: Path, tensor: ir.ExternalTensor) -> None:
+    data = Path(tensor.path)
+    title = f"{path} keeps its weights in {tensor.location}, which"
+    if not data.resolve().is_relative_to(Path(tensor.base_dir).resolve()):
+        raise UnreadableModel(f"{title} leads out of its folder; copy both into one folder.")
+    if not data.is_file():
+        raise UnreadableModel(f"{title} is missing; copy it beside the model.")
+    if data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        with data.open("rb") as file:
+            raise UnreadableModel(f"{title} is {_impostor(file.read(_HEAD_BYTES)) or 'cut short'}.")
