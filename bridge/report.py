@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -142,9 +144,15 @@ class Report:
                     (f"{check.error:.1e}", f"{check.share:.0%}") if measured else (check.note,)
                 )
                 rows.append((stage, shapes.describe(check.sizes), check.status, *figures))
-        # A row's last cell may be a long note, which does not widen its column.
-        widths = [
-            max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(4)
-        ]
-        lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]
-        return [*lines, ""] if self.checks else []
+        return [*table(rows), ""] if self.checks else []
+
+    def _repr_html_(self) -> str:
+        """The short form that a notebook shows."""
+        return importlib.import_module("bridge.report_page").render_short(self)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns. A row's last cell may be a long note, which does not widen its column."""
+    columns = itertools.zip_longest(*(row[:-1] for row in rows), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]

@@ -18,7 +18,7 @@ from bridge import __version__
 from bridge.cli import output, shape_flags
 from bridge.errors import BridgeError, UsageError
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS = ("build", "fix", "check", "compare", "reduce", "inspect", "bench")
 
 _EXAMPLES = """\
 onnx-bridge build model.onnx -o bundle --size batch=1:8:32 --precision fp16

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -14,6 +15,19 @@ from typing import Any
 from bridge.errors import BridgeError, UsageError
 
 SUCCESS, REFUSED, WRONG_USAGE = 0, 1, 2
+
+# Advice is written for callers of the Python API.
+_AS_FLAGS = {
+    r"Options\(verbose=True\)": "--verbose",
+    r'Options\(skip_passes=\["(\w+)"\]\)': r"--skip-pass \1",
+    r"Options\(skip_passes=\[...\]\)|skip_passes": "--skip-pass",
+    r"Options\(tolerance=...\)": "--rtol",
+    r"Options\(max_data_size=([^)]*)\)": r"--max-data-size \1",
+    r'bridge.load\([\w.]+, backend="onnxruntime"\)|backend="onnxruntime"': "BUNDLE@onnxruntime",
+    r'profiles=\{"(\w+)": \((\d+), (\d+), (\d+)\)\}': r"--size \1=\2:\3:\4",
+    r"export_and_build\(output_dir=...\)": "`onnx-bridge build`",
+    r"Give output_dir": "Give -o",
+}
 
 
 @dataclass(frozen=True)
@@ -31,13 +45,19 @@ def show(result: Result, *, as_json: bool) -> int:
 
 
 def show_error(error: BridgeError, *, as_json: bool) -> int:
-    print(f"onnx-bridge: {error}", file=sys.stderr)
+    print(in_flags(f"onnx-bridge: {error}"), file=sys.stderr)
     if as_json:
-        details = {"cause": error.cause, "advice": error.advice}
+        details = {"cause": error.cause, "advice": in_flags(error.advice)}
         places = [asdict(place) for place in error.places]
         described = {"type": type(error).__name__, **details, "places": places}
         print(_json({"ok": False, "error": described}))
     return WRONG_USAGE if isinstance(error, UsageError) else REFUSED
+
+
+def in_flags(text: str) -> str:
+    for python, flag in _AS_FLAGS.items():
+        text = re.sub(python, flag, text)
+    return text
 
 
 @contextlib.contextmanager

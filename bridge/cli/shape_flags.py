@@ -96,6 +96,13 @@ def read(args: argparse.Namespace) -> list[TypedProfile]:
     return profiles
 
 
+def read_one(args: argparse.Namespace) -> TypedProfile | None:
+    profiles = read(args)
+    if len(profiles) > 1:
+        raise UsageError("This command takes one profile, but a size or an input is given twice.")
+    return profiles[0] if profiles else None
+
+
 def input_ranges(profile: TypedProfile, names: Sequence[str]) -> dict[str, list[Range]]:
     """The range of each axis, for the inputs that the flags name. `*` stands for any text."""
     ranges = {}

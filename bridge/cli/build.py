@@ -1,0 +1,58 @@
+"""Convert a model to a verified TensorRT engine, and write its bundle.
+
+MODEL is an .onnx or .pt2 file, file.py:function, or a Hugging Face name or folder. The function
+takes no argument and returns (model, args), (model, args, kwargs), or a dict of the arguments
+of bridge.export_and_build.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from bridge.cli import option_flags, shape_flags
+from bridge.cli.output import Result
+
+EXAMPLES = """
+onnx-bridge build model.onnx -o bundle --size batch=1:8:32 --precision fp16
+onnx-bridge build model.onnx -o bundle --minShapes=x:1x3x224x224 --maxShapes=x:32x3x224x224
+onnx-bridge build my_model.py:make -o bundle --trt-min-shapes x:[1,80] --trt-max-shapes x:[64,80]
+onnx-bridge build google-bert/bert-base-uncased -o bert --size batch=1:8:32 seq=1:128:512
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the bundle's folder")
+    precisions = parser.add_mutually_exclusive_group()
+    precisions.add_argument(
+        "--precision", choices=("fp32", "fp16", "bf16", "auto"), help="default: as the model is"
+    )
+    for name in ("fp16", "bf16"):
+        text = f"the same as --precision {name}"
+        precisions.add_argument(
+            f"--{name}", dest="precision", action="store_const", const=name, help=text
+        )
+    parser.add_argument("--no-verify", action="store_true", help="skip the checks")
+    parser.add_argument("--no-cache", action="store_true", help="do not reuse an earlier result")
+    parser.add_argument(
+        "--max-data-size", type=int, metavar="N", help="bound for sizes that depend on the data"
+    )
+    option_flags.add_inputs(parser)
+    option_flags.add_tolerance(parser)
+    option_flags.add_tensorrt(parser)
+    shape_flags.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> Result:
+    typed = shape_flags.read(args)
+    options = option_flags.read(
+        args, verify=not args.no_verify, cache=not args.no_cache, max_data_size=args.max_data_size
+    )
+    from bridge.cli import models
+    from bridge.pipeline import export_and_build
+
+    settings = models.conversion(args.model, typed, args.load_inputs)
+    settings["precision"] = args.precision or settings.get("precision")
+    with export_and_build(**settings, output_dir=args.output, options=options) as engine:
+        data = {"bundle": args.output, **engine.report.to_json()}
+        return Result(f"{engine.report}\n\nWrote {args.output}; see its report.html.", data)

@@ -1,0 +1,106 @@
+"""Two graphs that should agree, and the tensors that they have in common."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import graph_fixes
+from bridge.diagnose import pieces
+from bridge.diagnose.differences import TensorDifference, measure, paired
+from bridge.diagnose.graph import TENSORRT, Graph
+from bridge.diagnose.tensor_files import Feed
+from bridge.export import boundary
+from bridge.options import Tolerance
+from graph_fixes import Model, Origin
+
+
+class Pair:
+    def __init__(self, reference: Graph, other: Graph, tolerance: Tolerance) -> None:
+        self.reference = _with_boundary_of(other.model, reference)
+        self.other = other
+        self.tolerance = tolerance
+        theirs, self.tensors = (pieces.computed(g.model) for g in (self.reference, other))
+        outputs = [tensor.name for tensor in other.model.graph.outputs]
+        # In the graph order of `other`. A sequence is no tensor, and has a type of its own.
+        self.shared = [
+            name
+            for name, tensor in self.tensors.items()
+            if name in theirs and not isinstance(tensor.type, tuple)
+            if name in outputs or self._is_alike(name, theirs)
+        ]
+        self.outputs = [name for name in outputs if name in self.shared]
+        # Those that can be made outputs. TensorRT folds weights and shapes away.
+        self.exposable = self.shared
+        for graph in (self.reference, other):
+            if graph.runtime == TENSORRT:
+                data, own = pieces.data_tensors(graph.model), pieces.computed(graph.model)
+                self.exposable = [
+                    name
+                    for name in self.exposable
+                    if name in outputs or (name in data and own[name].dtype is not None)
+                ]
+
+    def origin(self, name: str) -> Origin | None:
+        """A node that was edited by hand may have lost the origin that its twin still has."""
+        twin = pieces.computed(self.reference.model)[name].inputs[0]
+        own = self.other.model.origins.get(self.tensors[name].inputs[0].name)
+        return own or self.reference.model.origins.get(twin.name)
+
+    def frontier(self, count: int) -> list[str]:
+        """Of the first `count` exposable tensors, the last, and those that later nodes read.
+
+        With these as its outputs, that part of the graph is fused nearly as the whole is.
+        """
+        done = self.exposable[:count]
+        _, used = pieces.needs(self.other.model, self.outputs, set(done))
+        return [name for name in done if name in used or name == done[-1]]
+
+    def given(self, outputs: Sequence[str], stops: Collection[str]) -> Feed:
+        """The reference's values for those of `stops` that either graph's piece starts from."""
+        models = (graph.model for graph in (self.reference, self.other))
+        used = set().union(*(pieces.needs(model, outputs, set(stops))[1] for model in models))
+        names = [name for name in self.shared if name in stops and name in used]
+        return self.reference.piece(names).run() if names else {}
+
+    def wrong(
+        self, outputs: Sequence[str], given: Feed | None = None, actual: Feed | None = None
+    ) -> list[TensorDifference]:
+        """Run a piece of both graphs; of the reference alone, if the other's result is at hand."""
+        expected = self.reference.piece(outputs, given).run()
+        actual = actual or self.other.piece(outputs, given).run()
+        found = (measure(name, expected[name], actual[name], self.tolerance) for name in outputs)
+        return [difference for difference in found if difference.problem]
+
+    def _is_alike(self, name: str, theirs: dict) -> bool:
+        """Two exports number their tensors alike, so one name may stand for two things."""
+        first = self.reference.model.origins.get(theirs[name].inputs[0].name)
+        second = self.other.model.origins.get(self.tensors[name].inputs[0].name)
+        return first is None or second is None or first.module == second.module
+
+
+def first_failing(fails: Callable[[int], bool], total: int, guess: int | None = None) -> int:
+    """A count from 1 to `total` that fails while one less does not, given that `total` fails.
+
+    A right guess is confirmed with two trials, and any other costs about log2(total) more.
+    """
+    low, high = 0, total
+    for count in () if guess is None else (guess, guess - 1):
+        if low < count < high:
+            low, high = (low, count) if fails(count) else (count, high)
+    return bisect.bisect_left(range(total), True, low + 1, high, key=fails)
+
+
+def _with_boundary_of(other: Model, graph: Graph) -> Graph:
+    """Inputs and outputs that correspond by position get the other graph's names."""
+    own, wanted = (
+        [[tensor.name for tensor in tensors] for tensors in (m.graph.inputs, m.graph.outputs)]
+        for m in (graph.model, other)
+    )
+    names = {**paired(own[0], wanted[0]), **paired(own[1], wanted[1])}
+    if all(old == new for old, new in names.items()):
+        return graph
+    model = graph_fixes.clone(graph.model)
+    boundary.name_boundary(model, *([names.get(name, name) for name in side] for side in own))
+    return replace(graph, model=model, feed={names.get(n, n): v for n, v in graph.feed.items()})

@@ -1,0 +1,73 @@
+import shlex
+
+import pytest
+import torch
+
+import bridge
+import models
+import planted
+from bridge.diagnose import bench, compare
+
+pytestmark = pytest.mark.gpu
+
+GRID_SAMPLE_MEND = "grid_sample"
+
+
+class Warp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = torch.nn.Conv2d(3, 8, 3, padding=1)
+        self.flow = torch.nn.Conv2d(8, 2, 3, padding=1)
+        self.head = torch.nn.Conv2d(8, 4, 1)
+
+    def forward(self, image):
+        features = self.features(image).relu()
+        grid = self.flow(features).tanh().permute(0, 2, 3, 1)
+        warped = torch.nn.functional.grid_sample(features, grid, align_corners=False)
+        return self.head(warped + features).sigmoid()
+
+
+def convert_warp(folder, **options):
+    return models.convert(
+        Warp(),
+        (torch.randn(2, 3, 16, 16),),
+        dynamic_shapes=({0: "batch"},),
+        profiles={"batch": (1, 2, 4)},
+        output_dir=folder,
+        options={"max_cuda_graphs": 0, **options},
+    )
+
+
+def test_the_real_grid_sample_fault_is_located(tmp_path):
+    convert_warp(tmp_path / "bundle", skip_passes=[GRID_SAMPLE_MEND], verify=False).close()
+    ran = planted.command("compare", tmp_path / "bundle", "--per-layer", "--json")
+    print(ran.out, ran.err)
+    location = ran.json["location"]
+    assert (ran.status, location["op"], location["confirmed"]) == (1, "GridSample", True)
+    assert "grid_sample(features, grid" in location["origin"]["text"]
+
+
+def test_the_real_grid_sample_fault_is_reduced_as_its_error_says(tmp_path, monkeypatch):
+    with pytest.raises(bridge.VerificationError) as caught:
+        convert_warp(None, skip_passes=[GRID_SAMPLE_MEND])
+    monkeypatch.chdir(tmp_path)
+    ran = planted.command(*shlex.split(str(caught.value).splitlines()[-1])[1:], "--json")
+    print(caught.value, ran.out, ran.err)
+    assert [node["op"] for node in ran.json["nodes"]] == ["GridSample"]
+    assert ran.json["script_confirmed"]
+
+
+def test_a_sound_bundle_matches_its_graph_and_its_time_has_source_lines(tmp_path):
+    convert_warp(tmp_path / "bundle").close()
+    assert compare(tmp_path / "bundle", per_layer=True)
+    result = bench(tmp_path / "bundle", seconds=0.2)
+    print(result)
+    assert 0 < result.latency.p50_ms <= result.latency.p99_ms
+    assert sum(line.share for line in result.slowest if line.origin.text) > 0.8
+
+
+def test_a_planted_fault_is_located_on_tensorrt(tmp_path):
+    good = planted.saved(planted.chain(), tmp_path / "good.onnx")
+    bad = planted.saved(planted.with_op(planted.chain(), 111, "Sin"), tmp_path / "bad.onnx")
+    location = compare(good, f"{bad}@tensorrt", per_layer=True).location
+    assert (location.origin.line, location.confirmed) == (111, True)
