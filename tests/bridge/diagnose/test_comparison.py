@@ -29,6 +29,7 @@ class Net(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
+    torch.manual_seed(1)
     model, folder = Net(), tmp_path_factory.mktemp("compare") / "bundle"
     args = torch.randn(2, 8), {"bias": torch.randn(8)}, 2.0
     settings = {"dynamic_shapes": {"x": {0: "batch"}}, "profiles": {"batch": (1, 4, 8)}}

@@ -1,0 +1,64 @@
+"""The report as one web page that works offline, and as a few lines in a notebook."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from bridge import shapes
+from bridge.report import FAILED, NOT_RUN, PASSED, Check, Report
+from bridge.report_page.plot import error_plot
+
+_STAGES = {
+    "graph": "ONNX graph on onnxruntime",
+    "precision": "Converted precision on onnxruntime",
+    "engine": "TensorRT engine",
+}
+
+
+def render(report: Report) -> str:
+    return _filled("page.html", report)
+
+
+def render_short(report: Report) -> str:
+    return _filled("short.html", report)
+
+
+def _filled(template: str, report: Report) -> str:
+    stages: dict[str, list[Check]] = {}
+    for check in report.checks:
+        stages.setdefault(check.stage, []).append(check)
+    return (
+        _environment()
+        .get_template(template)
+        .render(report=report, tone=_tone(report), stages=stages, plot=error_plot(report.checks))
+    )
+
+
+def _tone(report: Report) -> str:
+    """Green only for an engine that ran every check."""
+    statuses = {check.status for check in report.checks if check.stage == "engine"}
+    if any(check.status == FAILED for check in report.checks):
+        return "bad"
+    return "good" if statuses == {PASSED} else "partial"
+
+
+@functools.cache
+def _environment() -> Any:
+    # Imported here, since loading a bundle renders nothing.
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {
+        "sizes": shapes.describe,
+        "stage": lambda name: _STAGES.get(name, name),
+        "share": lambda share: "<0.1%" if 0 < share < 1e-3 else f"{share:.1%}",
+        "tone": {PASSED: "good", FAILED: "bad", NOT_RUN: "partial"}.get,
+    }
+    return environment
