@@ -22,6 +22,7 @@ from bridge.options import Options, Tolerance
 
 if TYPE_CHECKING:
     from bridge.bundle import load
+    from bridge.diagnose.comparison import compare
     from bridge.pipeline import export_and_build
     from bridge.report import Report
     from bridge.runtime import Engine
@@ -44,6 +45,7 @@ __all__ = [
     "Tolerance",
     "UsageError",
     "VerificationError",
+    "compare",
     "export_and_build",
     "load",
 ]
@@ -52,12 +54,15 @@ __all__ = [
 _HOMES = {
     "Engine": "bridge.runtime",
     "Report": "bridge.report",
+    "compare": "bridge.diagnose.comparison",
     "export_and_build": "bridge.pipeline",
     "load": "bridge.bundle",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf":
+        return importlib.import_module("bridge.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

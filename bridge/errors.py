@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graph_fixes.origin import Origin
@@ -79,6 +79,8 @@ class VerificationError(BridgeError):
     """
 
     stage = ""
+    # The arrays that it failed on, in the order of the signature's inputs.
+    inputs: Sequence[Any] | None = None
 
 
 class BundleError(BridgeError):

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import graph_fixes
 from bridge import bundle, cache, trt
 from bridge import precision as precisions
-from bridge.build import BuildJob
+from bridge.candidates import Candidates
+from bridge.diagnose.evidence import Evidence
 from bridge.errors import UsageError
 from bridge.export import Request, export
 from bridge.fix import chosen_passes, fix
 from bridge.options import Options, require_choice
 from bridge.progress import Stages
 from bridge.report import Report
-from bridge.runtime import Engine, cuda
+from bridge.runtime import Engine
 from bridge.verify import Verifier
 
 
@@ -50,65 +52,65 @@ def export_and_build(
     options = options or Options()
     destination = None if output_dir is None else Path(output_dir).expanduser()
     library = _check_arguments(precision, destination, options)
-    passes = chosen_passes(options)
+    request = Request(args, kwargs, dynamic_shapes, profiles, library.opset)
     stages = Stages(verbose=options.verbose)
-    workspace = cache.Workspace()
-    folder = workspace.path
+    workspace, engine = _convert(model, request, make_inputs, precision, options, stages)
+    return _deliver(workspace, engine, destination, options)
 
+
+def _convert(
+    model: Any,
+    request: Request,
+    make_inputs: Callable[..., Any] | None,
+    precision: str | None,
+    options: Options,
+    stages: Stages,
+) -> tuple[cache.Workspace, Engine]:
+    """A finished bundle in a working folder, and its engine."""
+    passes = chosen_passes(options)
     with stages("export", "exporting to ONNX"):
-        exported = export(model, Request(args, kwargs, dynamic_shapes, profiles, library.opset))
-    report = Report(
-        exported.name, exported.reference_name, notes=exported.notes, seconds=stages.seconds
-    )
-    verifier = Verifier(exported, make_inputs, options.tolerance, report)
-    device = options.device if options.device is not None else exported.device or 0
+        exported = export(model, request)
+    if options.device is None:
+        options = replace(options, device=exported.device)
 
-    with stages("fix", "repairing the graph"):
-        fixed = fix(exported, passes, options)
-        report.passes = fixed.records
+    report = Report(exported.name, exported.reference_name, notes=exported.notes)
+    report.seconds = stages.seconds
+    verifier = Verifier(exported, make_inputs, options.tolerance)
 
-    with stages("precision", "converting the precision"):
-        final = graph_fixes.clone(fixed.model)
-        if precision is not None:
-            precisions.apply(final, precision)
-        report.precision = precisions.precision_of(final)
-        was_converted = report.precision != precisions.precision_of(fixed.model)
-        graph_fixes.save(final, folder / bundle.GRAPH_FILE)
+    with Evidence(exported, options) as evidence:
+        with stages("fix", "repairing the graph"):
+            fixed = fix(exported, passes, options)
+        evidence.fixed, report.passes = fixed.model, fixed.records
+        report.notes += getattr(fixed, "notes", ())
 
-    every_profile = dict(enumerate(exported.profiles))
-    with BuildJob(
-        folder / bundle.GRAPH_FILE, folder / "model.plan", fixed.signature, every_profile, options
-    ) as job:
-        if options.verify:
-            with stages("verify", "checking the graph on onnxruntime"):
-                verifier.check_graph(fixed.model, fixed.signature, fixed.target, passes)
-                if was_converted and not cuda.device_count():
-                    verifier.check_precision(final, fixed.signature)
-        with stages("build", "building the TensorRT engine"):
-            plan = job.result()
+        # Precision, build and verify; more than once where a precision needs a search.
+        candidates = Candidates(
+            exported, fixed, passes, verifier, report, options, stages, evidence
+        )
+        best = candidates.best(precision)
 
-    manifest = bundle.Manifest(
-        fixed.signature, tuple(exported.profiles), (plan,), precisions.has_bfloat16(final)
-    )
-    bundle.finish(folder, manifest, report)
-    with stages("verify", "checking the engine"):
-        engine = bundle.load(folder, device=device, max_cuda_graphs=options.max_cuda_graphs)
-        if options.verify:
-            verifier.check_engine(engine, final, was_converted=was_converted)
+    with stages("bundle", "writing the bundle"):
+        best.engine.backend.save_kernels(best.workspace.path)
+        bundle.finish(best.workspace.path, best.manifest, best.engine.report, verifier.cases)
+    return best.workspace, best.engine
 
-    bundle.finish(folder, manifest, report)
-    if destination is not None:
-        bundle.publish(folder, destination)
-    if options.backend != engine.backend.name:
-        engine.close()
-        engine = bundle.load(destination or folder, options.backend)
-    engine.report = report
-    if destination is None:
-        # The bundle lives as long as its engine.
-        weakref.finalize(engine, workspace.__exit__)
-    else:
-        engine.path = destination.absolute()
-        workspace.remove()
+
+def _deliver(
+    workspace: cache.Workspace, engine: Engine, destination: Path | None, options: Options
+) -> Engine:
+    with contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(workspace)
+        if destination is not None:
+            bundle.publish(folder, destination)
+            folder = engine.path = destination.absolute()
+        if options.backend != engine.backend.name:
+            engine.close()
+            engine = bundle.open_engine(
+                folder, bundle.Manifest.read(folder), engine.report, options.backend
+            )
+        if destination is None:
+            # The bundle lives as long as its engine.
+            weakref.finalize(engine, cleanup.pop_all().close)
     return engine
 
 
@@ -119,6 +121,8 @@ def _check_arguments(
     if not isinstance(options, Options):
         raise UsageError("options must be a bridge.Options, such as Options(verbose=True).")
     require_choice("precision", precision, precisions.PRECISIONS)
+    if precision == "auto" and not options.verify:
+        raise UsageError('precision="auto" chooses by the checks, so it needs verify=True.')
     if destination is not None:
         bundle.check_destination(destination)
     library = trt.library(trt.choose(options.library))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -33,6 +34,11 @@ def retype(model: Model, choose: Choice) -> None:
     declared = {t.name: t.dtype for graph in model.graphs() for t in graph.tensors().values()}
     for graph in list(model.graphs()):
         _Retyper(model, declared, weights).convert(graph, choose)
+    # NumPy's half-precision casts are slow, and release the interpreter's lock.
+    with ThreadPoolExecutor() as pool:
+        arrays = pool.map(lambda key: converted(weights[key].values, key[1]), list(weights))
+        for weight, values in zip(weights.values(), arrays, strict=True):
+            weight.values = values
     model.remove_dead_nodes()
 
 
@@ -72,7 +78,7 @@ def widen(model: Model, *, rounding: bool = False) -> None:
 
 def float_types(model: Model) -> set[np.dtype]:
     tensors = (tensor for graph in model.graphs() for tensor in graph.tensors().values())
-    return {np.dtype(tensor.dtype) for tensor in tensors if tensor.dtype in query.FLOAT_TYPES}
+    return {np.dtype(t.dtype) for t in tensors if t.dtype is not None} & set(query.FLOAT_TYPES)
 
 
 def supports(node: gs.Node, dtype: np.dtype, opset: int) -> bool:
@@ -98,16 +104,13 @@ def supports(node: gs.Node, dtype: np.dtype, opset: int) -> bool:
 
 def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Finite values stay finite, so that a mask of `finfo.min` does not become minus infinity."""
-    with np.errstate(over="ignore"):
-        result = values.astype(dtype)
-    overflowed = np.isinf(result)
-    if overflowed.any():
-        limit = np.sign(result) * ml_dtypes.finfo(dtype).max
-        result = np.where(overflowed & np.isfinite(values), limit, result).astype(dtype)
-    return result
+    limit = float(ml_dtypes.finfo(dtype).max)
+    if values.size and not -limit <= float(values.min()) <= float(values.max()) <= limit:
+        values = np.where(np.isinf(values), values, values.clip(-limit, limit))
+    return values.astype(dtype, order="C")
 
 
-def _allowed(parameters: list[onnx.defs.OpSchema.FormalParameter], index: int) -> set[str]:
+def _allowed(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> set[str]:
     return set(parameters[min(index, len(parameters) - 1)].types)
 
 
@@ -178,10 +181,10 @@ class _Retyper:
     def _as(self, tensor: gs.Tensor, dtype: np.dtype, reader: gs.Node) -> gs.Tensor:
         key = tensor.name, dtype
         if isinstance(tensor, gs.Constant):
-            if key not in self._weights:
-                self._weights[key] = gs.Constant(
-                    self._model.fresh_name(tensor.name), converted(tensor.values, dtype)
-                )
+            if (
+                key not in self._weights
+            ):  # Its values are converted at the end, with all the others.
+                self._weights[key] = gs.Constant(self._model.fresh_name(tensor.name), tensor.values)
             return self._weights[key]
         if key not in self._casts:
             self._casts[key] = gs.Variable(self._model.fresh_name(tensor.name), dtype, tensor.shape)

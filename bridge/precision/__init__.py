@@ -1,5 +1,22 @@
-"""The floating-point types of the graph. Networks are strongly typed, so the engine follows them."""
+"""The graph's floating-point types. Networks are strongly typed, so the engine follows them."""
 
-from bridge.precision.convert import PRECISIONS, apply, has_bfloat16, precision_of
+from bridge.precision.convert import (
+    PRECISIONS,
+    converted,
+    data_nodes,
+    has_bfloat16,
+    kept_nodes,
+    precision_of,
+)
+from bridge.precision.hazards import Kept, hazards
 
-__all__ = ["PRECISIONS", "apply", "has_bfloat16", "precision_of"]
+__all__ = [
+    "PRECISIONS",
+    "Kept",
+    "converted",
+    "data_nodes",
+    "has_bfloat16",
+    "hazards",
+    "kept_nodes",
+    "precision_of",
+]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from graph_fixes import Model, floats, query
+import graph_fixes
+from bridge.report import KeptNode, SourceLine
+from graph_fixes import Model, Origin, floats, query
+from graph_fixes.build import Builder
 
 PRECISIONS = (None, "fp32", "fp16", "bf16", "auto")
 DTYPES = {"fp32": floats.FLOAT32, "fp16": np.dtype(np.float16), "bf16": query.BFLOAT16}
 
+# Leaves room in float16 for the score that is added to it.
+_LOWEST_MASK = -3e4
 _WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"})
 
 
@@ -25,20 +31,64 @@ def has_bfloat16(model: Model) -> bool:
     return precision_of(model) == "bf16"
 
 
-def apply(model: Model, precision: str, keep: Collection[str] = ()) -> None:
-    """Convert in place. The nodes named in `keep` compute in float32."""
+def converted(fixed: Model, precision: str | None, kept: Collection[str] = ()) -> Model:
+    """A copy at `precision`, in which the nodes named in `kept` compute in float32."""
+    model = graph_fixes.clone(fixed)
+    if precision is None:
+        return model
     dtype = DTYPES[precision]
-    carries_data = _data_nodes(model)
+    narrowed = data_nodes(model) - set(kept) if dtype != floats.FLOAT32 else set()
+    if precision == "fp16":
+        _saturate_masks(model, narrowed)
 
     def choose(node: gs.Node) -> np.dtype | None:
-        if node.name in keep or dtype == floats.FLOAT32:
-            return floats.FLOAT32
-        return dtype if node.name in carries_data else None
+        if node.name in narrowed:
+            return dtype
+        return floats.FLOAT32 if node.name in kept or dtype == floats.FLOAT32 else None
 
     floats.retype(model, choose)
+    for node in model.nodes():
+        # Within 5e-4 of the exact form, which is half precision's own step at 1; and erf is what
+        # makes a transformer's widest matrix product half again as slow.
+        if node.op == "Gelu" and node.name in narrowed:
+            node.attrs["approximate"] = "tanh"
+    return model
 
 
-def _data_nodes(model: Model) -> set[str]:
+def kept_nodes(model: Model, kept: Mapping[str, str]) -> list[KeptNode]:
+    """For the report: those of `kept` that would otherwise have been converted."""
+    listed = data_nodes(model) & kept.keys()
+    return [
+        KeptNode(
+            node.name,
+            node.op,
+            kept[node.name],
+            SourceLine(**asdict(model.origins.get(node.name, Origin()))),
+        )
+        for node in model.nodes()
+        if node.name in listed
+        and any(t.dtype in query.FLOAT_TYPES for t in (*node.inputs, *node.outputs))
+    ]
+
+
+def _saturate_masks(model: Model, narrowed: Collection[str]) -> None:
+    """finfo.min would become minus infinity, and a row of those gives NaN."""
+    for graph in model.graphs():
+        nodes: list[gs.Node] = []
+        saturated: dict[str, gs.Tensor] = {}
+        for node in graph.nodes:
+            mask = query.operand(node, 3) if node.op == "Attention" else None
+            if node.name in narrowed and mask is not None and mask.dtype in query.FLOAT_TYPES:
+                if mask.name not in saturated:
+                    edit = Builder(model, node)
+                    saturated[mask.name] = edit.op("Max", mask, _LOWEST_MASK)
+                    nodes += edit.nodes
+                node.inputs[3] = saturated[mask.name]
+            nodes.append(node)
+        graph.nodes = nodes
+
+
+def data_nodes(model: Model) -> set[str]:
     """The nodes that depend on a floating-point input or on a layer's weights.
 
     The others turn integers into sizes, positions and masks. Half precision cannot count

@@ -138,6 +138,9 @@ class Engine:
         arguments = ", ".join(self.signature.arguments)
         return f"<Engine {self.report.model}({arguments}), {self.report.precision}, on {self.backend.name}>"
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
     def _route(self, inputs: Sequence[Any]) -> _Route:
         if self._is_closed:
             raise RunError("The engine is closed.", "Load the bundle again with bridge.load.")

@@ -40,6 +40,11 @@ class Plan:
         if self.engine is None:
             raise self._refusal(entry)
         self.kernel_cache = self.library.create_kernel_cache(self.engine)
+        self.kernel_file = f"{entry.file}.kernels"
+        if self.kernel_cache is not None and (folder / self.kernel_file).exists():
+            # Kernels for another GPU or driver are ignored, and compiled anew.
+            self.kernel_cache.deserialize((folder / self.kernel_file).read_bytes())
+            self.library.take_errors()
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = signature.graph_outputs

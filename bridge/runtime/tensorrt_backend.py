@@ -68,6 +68,20 @@ class TensorRTBackend:
         """How many CUDA graphs are held at the moment."""
         return sum(r.call.graph is not None for lane in self.lanes for r in lane.replays.values())
 
+    def compile_kernels(self) -> None:
+        """Do now what TensorRT-RTX otherwise does in the first call on each profile."""
+        for plan, profile in self._homes.values():
+            with plan.gpu as gpu:
+                stream, scratch = cuda.Stream(gpu), cuda.Buffer(gpu, plan.scratch_size)
+                Context(plan, profile, scratch, stream.handle, specialise=False)
+                cuda.check(driver.cuStreamSynchronize(stream.handle))
+
+    def save_kernels(self, folder: Path) -> None:
+        """Write the kernels compiled so far beside the plans, where loading looks for them."""
+        for plan in {plan for plan, _ in self._homes.values()}:
+            if plan.kernel_cache is not None:
+                (folder / plan.kernel_file).write_bytes(plan.kernel_cache.serialize())
+
     def prepare(self, profile: int, shapes: Sequence[Shape]) -> Work:
         if self.gpu is None:
             raise RunError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from bridge import metrics, precision, shapes
 from bridge.errors import Place, RunError, VerificationError, summary
 from bridge.export import Exported
@@ -18,23 +20,26 @@ from bridge.verify.graph_runner import lacks_kernel, running
 from graph_fixes import Model, Pass, Target
 
 _NO_GPU = "this machine has no GPU"
+_REJECTED = (
+    "Some checks did not run, since the reference rejected their inputs. "
+    "make_inputs can supply valid ones."
+)
+# A repeated shape gets kernels of its own at its second call, and is a CUDA graph at its third.
+_CALLS_TO_REPLAY = 3
 
 
 class Verifier:
-    """Writes each check into the report, and raises VerificationError at the first stage that fails."""
+    """Each method writes its checks into a report, and raises VerificationError if one fails."""
 
     def __init__(
-        self,
-        exported: Exported,
-        make_inputs: inputs.MakeInputs | None,
-        tolerance: Tolerance | None,
-        report: Report,
+        self, exported: Exported, make_inputs: inputs.MakeInputs | None, tolerance: Tolerance | None
     ) -> None:
         self.cases: list[Case] = []
+        # The smallest case of the last check that failed.
+        self.failed: Case | None = None
         self._exported = exported
         self._make_inputs = make_inputs
         self._tolerance = tolerance
-        self._report = report
         self._own_precision = precision.precision_of(exported.model)
 
     def tolerance(self, graph_precision: str) -> Tolerance:
@@ -43,7 +48,12 @@ class Verifier:
         return self._tolerance or metrics.TOLERANCES[coarsest]
 
     def check_graph(
-        self, fixed: Model, signature: Signature, target: Target, passes: Sequence[Pass]
+        self,
+        fixed: Model,
+        signature: Signature,
+        target: Target,
+        passes: Sequence[Pass],
+        report: Report,
     ) -> None:
         """Also gathers the cases, which the later checks use again."""
         exported = self._exported
@@ -53,15 +63,13 @@ class Verifier:
         with running(fixed, signature, exported.profiles) as run:
             results = [attempt(run, case) for case in self.cases]
         for case, result in zip(self.cases, results, strict=True):
-            self._ask_reference(
-                case, may_be_invalid=isinstance(result, RunError) and not lacks_kernel(result)
-            )
+            self._ask_reference(case, isinstance(result, RunError) and not lacks_kernel(result))
+        if any(case.rejection for case in self.cases):
+            report.notes.append(_REJECTED)
         set_typical_magnitudes(self.cases)
-        outcomes = [
-            judge("graph", case, result, tolerance)
-            for case, result in zip(self.cases, results, strict=True)
-        ]
-        if (failure := self._record(outcomes)) is None:
+        pairs = zip(self.cases, results, strict=True)
+        failure = self._record([judge("graph", *pair, tolerance) for pair in pairs], report)
+        if failure is None:
             return
         case, outcome = failure
 
@@ -72,65 +80,71 @@ class Verifier:
         if culprit := blame.first_wrong_pass(exported.model, target, passes, is_right):
             name, places = culprit
             advice = f'That is a fault of the pass. Options(skip_passes=["{name}"]) leaves it out.'
-            raise self._error(
-                f"pass {name}", f"The pass {name} made the graph differ", outcome, advice, places
-            )
+            what = f"The pass {name} made the graph differ"
+            raise self._error(f"pass {name}", what, outcome, advice, places)
         places = blame.places_of(outcome, fixed, exported.assumptions)
-        advice = "The fault is in the export, before any pass. Randomness and branches on sizes cannot be exported."
+        advice = (
+            "The fault is in the export, before any pass. "
+            "Randomness and branches on sizes cannot be exported."
+        )
         raise self._error("export", "The exported graph differs", outcome, advice, places)
 
-    def check_precision(self, model: Model, signature: Signature) -> None:
-        name = precision.precision_of(model)
+    def share_used(
+        self, model: Model, signature: Signature, case: Case, tolerance: Tolerance
+    ) -> float:
+        """How much of the tolerance a half-precision graph uses on one case."""
         with running(model, signature, self._exported.profiles) as run:
-            outcomes = [
-                judge("precision", case, attempt(run, case), self.tolerance(name))
-                for case in self.cases
-            ]
-        if failure := self._record(outcomes):
+            share = judge("precision", case, attempt(run, case), tolerance).check.share
+        return float("inf") if share is None else share
+
+    def check_precision(
+        self, model: Model, signature: Signature, tolerance: Tolerance, report: Report
+    ) -> None:
+        with running(model, signature, self._exported.profiles) as run:
+            outcomes = [judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
+        if failure := self._record(outcomes, report):
+            what = f"At precision {report.precision} the graph differs"
             advice = "Choose a wider precision, or accept the error with Options(tolerance=...)."
-            places = blame.places_of(failure[1], model)
             raise self._error(
-                "precision", f"At precision {name} the graph differs", failure[1], advice, places
+                "precision", what, failure[1], advice, blame.places_of(failure[1], model)
             )
 
-    def check_engine(self, engine: Engine, model: Model, *, was_converted: bool) -> None:
+    def check_engine(
+        self, engine: Engine, model: Model, tolerance: Tolerance, *, was_converted: bool
+    ) -> None:
+        report = engine.report
         if engine.backend.gpu is None:
-            self._report.checks += [
-                Check("engine", case.sizes, NOT_RUN, note=_NO_GPU) for case in self.cases
-            ]
+            report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
             return
-        self._report.gpu = engine.backend.gpu.name
-        tolerance = self.tolerance(precision.precision_of(model))
-        outcomes = []
-        for case in self.cases:
-            # A repeated shape runs other kernels, and from its third call on as a CUDA graph.
-            runs = [
-                judge("engine", case, attempt(engine.run, case), tolerance)
-                for _ in range(1 if case.rejection else 3)
-            ]
-            outcomes.append(
-                max(runs, key=lambda o: (o.check.status == FAILED, o.check.share or 0.0))
-            )
-        if (failure := self._record(outcomes)) is None:
+        report.gpu = engine.backend.gpu.name
+        outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
+        if (failure := self._record(outcomes, report)) is None:
             return
-        if was_converted and not self._report.passed("precision"):
-            self.check_precision(model, engine.signature)
-        advice = "The ONNX graph is right, so TensorRT computes it otherwise. Options(tolerance=...) accepts a small error."
-        raise self._error(
-            "engine",
-            "The TensorRT engine differs",
-            failure[1],
-            advice,
-            blame.places_of(failure[1], model),
+        if was_converted:
+            self.check_precision(model, engine.signature, tolerance, report)
+        advice = (
+            "The ONNX graph is right, so TensorRT computes it otherwise. "
+            "Options(tolerance=...) accepts a small error."
         )
+        places = blame.places_of(failure[1], model)
+        raise self._error("engine", "The TensorRT engine differs", failure[1], advice, places)
 
-    def _inputs(self, sizes: shapes.Sizes) -> list:
+    def _run_engine(self, engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
+        if case.rejection:  # Invalid indices could end the process's use of the GPU.
+            return judge("engine", case, [], tolerance)
+        # Compiling for a shape takes seconds, so replay is checked at the sizes that will repeat.
+        will_repeat = any(case.sizes == profile.opt for profile in engine.profiles)
+        calls = range(_CALLS_TO_REPLAY if will_repeat else 1)
+        runs = [judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
+        return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
+
+    def _inputs(self, sizes: shapes.Sizes) -> list[np.ndarray]:
         exported = self._exported
         if self._make_inputs is None or sizes == points.example_point(exported):
             return inputs.resized(exported.signature, exported.example, sizes)
         return inputs.made(self._make_inputs, exported.signature, exported.example, sizes)
 
-    def _ask_reference(self, case: Case, *, may_be_invalid: bool) -> None:
+    def _ask_reference(self, case: Case, may_be_invalid: bool) -> None:
         exported = self._exported
         try:
             outputs = exported.reference(case.inputs, may_be_invalid=may_be_invalid)
@@ -138,32 +152,30 @@ class Verifier:
             case.rejection = (
                 f"{exported.reference_name} rejects these inputs: {summary(error, 120)}"
             )
-            advice = "Some checks did not run, since the reference rejected their inputs. make_inputs can supply valid ones."
-            if advice not in self._report.notes:
-                self._report.notes.append(advice)
         else:
-            case.expected = dict(
-                zip((spec.name for spec in exported.signature.outputs), outputs, strict=True)
-            )
+            names = (spec.name for spec in exported.signature.outputs)
+            case.expected = dict(zip(names, outputs, strict=True))
 
-    def _record(self, outcomes: Sequence[Outcome]) -> tuple[Case, Outcome] | None:
-        """Returns the first failure."""
+    def _record(self, outcomes: Sequence[Outcome], report: Report) -> tuple[Case, Outcome] | None:
+        """Returns the smallest failure, which is the quickest to look into."""
         outcomes = [
             replace(o, check=replace(o.check, status=NOT_RUN)) if lacks_kernel(o.error) else o
             for o in outcomes
         ]
-        self._report.checks += [outcome.check for outcome in outcomes]
+        report.checks += [outcome.check for outcome in outcomes]
         pairs = zip(self.cases, outcomes, strict=True)
-        return next(
-            ((case, outcome) for case, outcome in pairs if outcome.check.status == FAILED), None
-        )
+        failures = [(case, outcome) for case, outcome in pairs if outcome.check.status == FAILED]
+        smallest = min(failures, key=lambda pair: sum(a.size for a in pair[0].inputs), default=None)
+        self.failed = smallest[0] if smallest else self.failed
+        return smallest
 
     def _error(
         self, stage: str, what: str, outcome: Outcome, advice: str, places: Sequence[Place]
     ) -> VerificationError:
         check = outcome.check
-        cause = f"{what} from {self._exported.reference_name} at {shapes.describe(check.sizes)}. {check.note}"
-        error = VerificationError(cause, advice, places)
+        where = f"from {self._exported.reference_name} at {shapes.describe(check.sizes)}"
+        error = VerificationError(f"{what} {where}. {check.note}", advice, places)
         error.stage = stage
+        error.inputs = self.failed.inputs if self.failed else None
         error.__cause__ = outcome.error
         return error

@@ -1,0 +1,219 @@
+"""From the fixed graph to a checked engine at one precision; and the choice among precisions."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import graph_fixes
+from bridge import bundle, cache, trt, tuning
+from bridge import precision as precisions
+from bridge.build import building
+from bridge.diagnose.evidence import Evidence
+from bridge.errors import BuildError, VerificationError
+from bridge.export import Exported
+from bridge.fix import Fixed
+from bridge.options import Options, Tolerance
+from bridge.precision import Kept
+from bridge.progress import Stages
+from bridge.report import Report
+from bridge.runtime import Engine, PlanFile, cuda
+from bridge.verify import Verifier
+from graph_fixes import Model, Pass
+
+_HALF = ("fp16", "bf16")
+# Each search mends the smallest case that failed; another may fail after it.
+_MOST_SEARCHES = 3
+# A search aims below the tolerance, since the engine rounds in other places than onnxruntime.
+_SEARCH_SHARE = 0.8
+# Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
+_LARGE_BYTES = 2**30
+
+
+@dataclass
+class Candidate:
+    """An engine that passed its checks, in a folder that lacks only the bundle's papers."""
+
+    workspace: cache.Workspace
+    manifest: bundle.Manifest
+    engine: Engine
+
+    def discard(self) -> None:
+        self.engine.close()
+        self.workspace.remove()
+
+
+@dataclass
+class Candidates:
+    exported: Exported
+    fixed: Fixed
+    passes: Sequence[Pass]
+    verifier: Verifier
+    # What is true of every candidate.
+    report: Report
+    options: Options
+    stages: Stages
+    evidence: Evidence
+
+    def best(self, precision: str | None) -> Candidate:
+        if precision == "auto":
+            return self._fastest()
+        own = precisions.precision_of(self.fixed.model)
+        return self._mended(precision, self.verifier.tolerance(precision or own))
+
+    def _fastest(self) -> Candidate:
+        """Every half precision is held to float16's tolerance, unless the user set one."""
+        timed: list[tuple[float, Candidate]] = []
+        for precision in (*_HALF, "fp32"):
+            # bfloat16 is no faster and less exact: it wins only where float16 lacks the range.
+            if precision == "bf16" and timed and not timed[0][1].engine.report.kept_float32:
+                continue
+            tolerance = self.verifier.tolerance("fp16" if precision in _HALF else "fp32")
+            try:
+                candidate = self._mended(precision, tolerance, may_search=precision != "bf16")
+            except (BuildError, VerificationError) as error:
+                is_in_graph = getattr(error, "stage", "engine") not in ("precision", "engine")
+                if is_in_graph or (precision == "fp32" and not timed):
+                    raise
+                continue
+            valid = [case for case in self.verifier.cases if not case.rejection]
+            if not cuda.device_count() or not valid:
+                return candidate
+            typical = min(valid, key=lambda case: case.sizes != self.exported.profiles[0].opt)
+            timed.append((tuning.latency(candidate.engine, typical.inputs), candidate))
+        (_, best), *slower = sorted(timed, key=lambda pair: pair[0])
+        times = (
+            f"{each.engine.report.precision} {1e3 * seconds:.3f} ms" for seconds, each in timed
+        )
+        best.engine.report.notes.append(f"Precisions timed: {', '.join(times)}.")
+        for _, candidate in slower:
+            candidate.discard()
+        return best
+
+    def _mended(
+        self, precision: str | None, tolerance: Tolerance, *, may_search: bool = True
+    ) -> Candidate:
+        """Ranges on the example mostly suffice. Where they do not, search, and build again."""
+        model, signature = self.fixed.model, self.fixed.signature
+        kept: Kept = {}
+        with self.stages("precision", "measuring the ranges of values"):
+            if precision in _HALF:
+                kept = precisions.hazards(model, precision)
+            if precision == "fp16":
+                kept = {**tuning.out_of_range(model, signature, [self.exported.example]), **kept}
+        for _ in range(_MOST_SEARCHES if may_search and precision in _HALF else 0):
+            try:
+                return self._candidate(precision, kept, tolerance)
+            except VerificationError as error:
+                if (
+                    error.stage != "precision"
+                    or (more := self._search(precision, kept, tolerance)) == kept
+                ):
+                    raise
+                kept = more
+        return self._candidate(precision, kept, tolerance)
+
+    def _search(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> Kept:
+        model, signature, case = self.fixed.model, self.fixed.signature, self.verifier.failed
+        assert case is not None
+
+        def is_close(trial: Kept) -> bool:
+            narrowed = precisions.converted(model, precision, trial)
+            return self.verifier.share_used(narrowed, signature, case, tolerance) <= _SEARCH_SHARE
+
+        with self.stages("precision", "finding the nodes that need float32"):
+            if precision == "fp16":
+                kept = {**tuning.out_of_range(model, signature, [case.inputs]), **kept}
+            return tuning.by_error(model, kept, is_close)
+
+    def _candidate(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> Candidate:
+        workspace = cache.Workspace()
+        with contextlib.ExitStack() as on_failure:
+            folder = on_failure.enter_context(workspace)
+            with self.stages("precision", "converting the precision"), bundle.write.writing(folder):
+                final = precisions.converted(self.fixed.model, precision, kept)
+                graph_fixes.save(final, folder / bundle.GRAPH_FILE)
+                # From here on the weights are the file's pages, and not a second copy in memory.
+                final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
+            self.evidence.final = final
+            manifest, engine = self._build(folder, final, tolerance)
+            on_failure.callback(engine.close)
+            engine.report = replace(
+                self.report,
+                precision=precisions.precision_of(final),
+                kept_float32=precisions.kept_nodes(self.fixed.model, kept),
+                checks=list(self.report.checks),
+                notes=list(self.report.notes),
+            )
+            if self.options.verify:
+                self._check(engine, final, tolerance, was_converted=precision in _HALF)
+            on_failure.pop_all()
+        return Candidate(workspace, manifest, engine)
+
+    def _build(
+        self, folder: Path, final: Model, tolerance: Tolerance
+    ) -> tuple[bundle.Manifest, Engine]:
+        """The graph is checked meanwhile: that needs the CPU alone, and about as long."""
+        options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
+        device = options.device or 0
+        manifest = bundle.Manifest(
+            signature,
+            tuple(profiles),
+            (),
+            precisions.has_bfloat16(final),
+            target_gpu=bundle.gpu_target(trt.choose(options.library), options.target_gpu, device),
+            tolerance=tolerance,
+            skip_passes=tuple(options.skip_passes),
+        )
+
+        def opened(plans: tuple[PlanFile, ...]) -> tuple[bundle.Manifest, Engine]:
+            whole = replace(manifest, plans=plans)
+            limit = options.max_cuda_graphs
+            engine = bundle.open_engine(
+                folder, whole, self.report, device=device, max_cuda_graphs=limit
+            )
+            engine.backend.compile_kernels()
+            return whole, engine
+
+        is_large = sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_BYTES
+        with building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans:
+            ready = _in_background(lambda: opened(plans()))
+            if is_large:
+                with self.stages("build", "building the TensorRT engine"):
+                    ready.exception()
+            if options.verify and not self.report.checks:
+                with self.stages("verify", "checking the graph on onnxruntime"):
+                    fixed = self.fixed
+                    self.verifier.check_graph(
+                        fixed.model, signature, fixed.target, self.passes, self.report
+                    )
+            with self.stages("build", "building the TensorRT engine"):
+                return ready.result()
+
+    def _check(
+        self, engine: Engine, final: Model, tolerance: Tolerance, *, was_converted: bool
+    ) -> None:
+        with self.stages("verify", "checking the engine"):
+            if was_converted and not cuda.device_count():
+                self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
+            self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
+
+
+def _in_background(
+    work: Callable[[], tuple[bundle.Manifest, Engine]],
+) -> Future[tuple[bundle.Manifest, Engine]]:
+    """Not an executor, whose shutdown would hold up Ctrl-C until TensorRT has compiled its kernels."""
+    future: Future[tuple[bundle.Manifest, Engine]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="onnx-bridge build").start()
+    return future

@@ -1,0 +1,69 @@
+"""Nodes that half precision is known to harm, whatever the example: masks, and norms by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from graph_fixes import Model, query
+
+# Node name -> why it stays in float32.
+Kept = dict[str, str]
+
+_FLOAT16 = np.finfo(np.float16)
+_MOVES = frozenset(
+    "Cast Concat Expand Gather Identity Pad Reshape Slice Squeeze Tile Transpose Trilu "
+    "Unsqueeze".split()
+)
+_CARRIES_MASK = _MOVES | {"Add", "Max", "Min", "Sub", "Where"}
+_AFTER_EPSILON = frozenset({"Clip", "Expand", "Pow", "Reciprocal", "Sqrt"})
+_SUMS = frozenset({"ReduceMean", "ReduceSum"})
+
+
+def hazards(model: Model, precision: str) -> Kept:
+    kept: Kept = {}
+    for node in model.nodes():
+        if node.op in _SUMS and (square := query.producer(node.inputs[0], "Pow", "Mul")):
+            if square.op == "Pow" or square.inputs[0] is square.inputs[1]:
+                chain = _downstream([node], lambda n: n.op in _AFTER_EPSILON or _adds_number(n))
+                kept.update(_named([square, *chain], "a norm written by hand"))
+        # bfloat16 has the range of float32.
+        for value in _numbers(node) if precision == "fp16" else ():
+            if 0 < abs(value) < _FLOAT16.smallest_normal:
+                chain = _downstream([node], lambda n: n.op in _AFTER_EPSILON)
+                kept.update(_named(chain, f"{value:.3g} is too small for float16"))
+            elif _FLOAT16.max < -value < np.inf and node.op != "Clip":
+                chain = _downstream([node], lambda n: n.op in _CARRIES_MASK)
+                kept.update(_named(chain, f"a mask of {value:.3g} does not fit in float16"))
+    return kept
+
+
+def _numbers(node: gs.Node) -> Iterator[float]:
+    """The single floating-point constants that the node reads."""
+    for tensor in (*node.inputs, node.attrs.get("value")):
+        if isinstance(tensor, gs.Constant) and tensor.dtype in query.FLOAT_TYPES:
+            if (value := query.scalar(tensor)) is not None:
+                yield float(value)
+
+
+def _adds_number(node: gs.Node) -> bool:
+    return node.op in ("Add", "Div", "Max", "Mul") and any(True for _ in _numbers(node))
+
+
+def _downstream(nodes: list[gs.Node], passes_on: Callable[[gs.Node], bool]) -> list[gs.Node]:
+    """`nodes`, the readers that pass their values on, and the readers at which those end."""
+    found = {node.name: node for node in nodes}
+    pending = list(nodes)
+    while pending:
+        for reader in (reader for tensor in pending.pop().outputs for reader in tensor.outputs):
+            # Attention takes a saturated mask, and in float32 would not be fused.
+            if reader.name not in found and reader.op != "Attention":
+                found[reader.name] = reader
+                pending += [reader] if passes_on(reader) else []
+    return list(found.values())
+
+
+def _named(nodes: Iterable[gs.Node], why: str) -> Kept:
+    return dict.fromkeys((node.name for node in nodes), why)

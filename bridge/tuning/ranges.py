@@ -1,0 +1,80 @@
+"""The largest value of every tensor on the user's inputs, and the nodes that float16 cannot hold."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+import graph_fixes
+from bridge import cache
+from bridge.errors import RunError
+from bridge.precision import Kept
+from bridge.runtime import OnnxRuntimeBackend, arrays
+from bridge.signature import Output, Signature
+from graph_fixes import Model, floats, query
+from graph_fixes.build import Builder
+
+# Other inputs reach somewhat larger values than those that were measured.
+_HEADROOM = 4
+_HIGHEST = float(np.finfo(np.float16).max) / _HEADROOM
+_LOWEST = float(np.finfo(np.float16).smallest_normal) * _HEADROOM
+_READS_NO_VALUES = frozenset({"Shape", "Size"})
+
+
+def out_of_range(model: Model, signature: Signature, calls: Sequence[Sequence[np.ndarray]]) -> Kept:
+    """The nodes that make or read a tensor whose values lie outside float16's range."""
+    peaks = measure_peaks(model, signature, calls)
+    kept: Kept = {}
+    for tensor in model.graph.tensors().values():
+        values = query.constant(tensor)
+        # A weight that is merely tiny adds nothing; and masks are left to `hazards`.
+        peak = _weight_peak(values) if values is not None else peaks.get(tensor.name, 0.0)
+        if not (_HIGHEST < peak < np.inf or (values is None and 0 < peak < _LOWEST)):
+            continue
+        for node in (*tensor.inputs, *tensor.outputs):
+            is_mask = node.op == "Attention" and query.operand(node, 3) is tensor
+            if not is_mask and node.op not in _READS_NO_VALUES:
+                reach = "reach" if peak > 1 else "stay below"
+                kept.setdefault(node.name, f"values {reach} {peak:.3g}")
+    return kept
+
+
+def measure_peaks(
+    model: Model, signature: Signature, calls: Sequence[Sequence[np.ndarray]]
+) -> dict[str, float]:
+    """By tensor name. Empty where onnxruntime cannot run the graph, which verification reports."""
+    probe = graph_fixes.clone(model)
+    floats.widen(probe)
+    tensors = [
+        tensor
+        for tensor in probe.graph.tensors().values()
+        if query.constant(tensor) is None and tensor.dtype == floats.FLOAT32
+    ]
+    if not tensors:
+        return {}
+    edit = Builder(probe, None)
+    largest = (edit.op("ReduceMax", edit.op("Abs", t), keepdims=0) for t in tensors)
+    result = edit.op("Concat", *(edit.unsqueeze(value, 0) for value in largest), axis=0)
+    result.dtype = floats.FLOAT32
+    probe.graph.nodes += edit.nodes
+    probe.graph.outputs = [result]
+    outputs = (Output(result.name, "float32", "float32", None),)
+    peaks = np.zeros(len(tensors), np.float32)
+    with cache.Workspace() as folder, contextlib.suppress(RunError):
+        graph_fixes.save(probe, folder / "model.onnx")
+        backend = OnnxRuntimeBackend(
+            folder / "model.onnx", replace(signature, outputs=outputs, limits=())
+        )
+        for inputs in calls:
+            [found] = backend.run(None, list(map(arrays.to_graph, inputs, signature.inputs)))
+            peaks = np.fmax(peaks, np.where(np.isfinite(found), found, 0))
+    return dict(zip((tensor.name for tensor in tensors), peaks.tolist(), strict=True))
+
+
+def _weight_peak(values: np.ndarray) -> float:
+    if values.dtype not in query.FLOAT_TYPES or values.size == 0:
+        return 0.0
+    return max(float(values.max()), -float(values.min()))

@@ -1,0 +1,115 @@
+"""Spells an LSTM or GRU out as a loop that does the least work in each step.
+
+    y, (h, c) = nn.LSTM(60, 128, bidirectional=True)(x)
+
+    before: LSTM
+    after:  one MatMul for the inputs of all steps; then a Scan whose step is one batched MatMul
+            for both directions, and the gates
+
+TensorRT's own lowering launches twice as many kernels, and launches are what a step costs. This is
+not among the passes of `fix`: it runs on the builder's copy, so the bundle keeps its LSTM nodes.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from graph_fixes import query
+from graph_fixes.build import END, Builder
+from graph_fixes.rewrite import Replacement, Rewriter, rule
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_USUAL = {"layout": 0, "input_forget": 0, "linear_before_reset": 1}
+
+
+@rule("LSTM", "GRU")
+def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
+    if not _is_plain(node):
+        return None
+    x, w, r = node.inputs[0], node.inputs[1].values, node.inputs[2].values
+    backwards = _REVERSED[node.attrs.get("direction", "forward")]
+    directions, width, hidden = r.shape
+    bias = query.constant(query.operand(node, 3))
+    bias = np.zeros((directions, 2 * width), r.dtype) if bias is None else bias
+    input_bias, state_bias = bias[:, :width], bias[:, width:]
+    if node.op == "LSTM":
+        input_bias, state_bias = input_bias + state_bias, None
+
+    shares = [
+        edit.op("Add", edit.op("MatMul", x, w[d].T), input_bias[d]) for d in range(directions)
+    ]
+    shares = [
+        edit.unsqueeze(_in_order(s, back, edit), 1)
+        for s, back in zip(shares, backwards, strict=True)
+    ]
+    state_shape = edit.vector(directions, edit.size(x, 1), hidden)
+    given = [query.operand(node, index) for index in ((5, 6) if node.op == "LSTM" else (5,))]
+    states = [edit.full(state_shape, 0, x.dtype) if state is None else state for state in given]
+
+    def variable(*shape: int | str | None) -> gs.Variable:
+        return gs.Variable(edit.model.fresh_name("step"), x.dtype, list(shape))
+
+    body = Builder(edit.model, node)
+    old = [variable(directions, x.shape[1], hidden) for _ in states]
+    own_share = variable(directions, x.shape[1], width)
+    state_share = body.op("MatMul", old[0], r.transpose(0, 2, 1))
+    if state_bias is not None:
+        state_share = body.op("Add", state_share, state_bias[:, None])
+    new = (_lstm_step if node.op == "LSTM" else _gru_step)(body, own_share, state_share, old)
+    results = [*new, body.op("Identity", new[0])]
+    graph = gs.Graph(body.nodes, [*old, own_share], results, name=edit.model.fresh_name("loop"))
+
+    joined = edit.op("Concat", *shares, axis=1)
+    *finals, steps = edit.ops("Scan", len(results), *states, joined, body=graph, num_scan_inputs=1)
+    for tensor in finals:
+        tensor.dtype, tensor.shape = x.dtype, list(old[0].shape)
+    steps.dtype, steps.shape = x.dtype, [x.shape[0], *old[0].shape]
+    parts = [
+        _in_order(edit.slice(steps, 1, d, d + 1), back, edit) for d, back in enumerate(backwards)
+    ]
+    return [edit.op("Concat", *parts, axis=1), *finals]
+
+
+def _is_plain(node: gs.Node) -> bool:
+    attrs = {"linear_before_reset": int(node.op == "LSTM"), **node.attrs}
+    settings = {
+        key: value for key, value in attrs.items() if key not in ("direction", "hidden_size")
+    }
+    weights = [query.operand(node, index) for index in (1, 2, 3)]
+    return (
+        all(_USUAL.get(key) == value for key, value in settings.items())
+        and all(weight is None or isinstance(weight, gs.Constant) for weight in weights)
+        # Lengths for each row, and peepholes.
+        and query.operand(node, 4) is None
+        and query.operand(node, 7) is None
+        and query.rank(node.inputs[0]) == 3
+    )
+
+
+def _in_order(steps: gs.Tensor, backwards: bool, edit: Rewriter) -> gs.Tensor:
+    return edit.op("Slice", steps, [-1], [-END], [0], [-1]) if backwards else steps
+
+
+def _gates(both: gs.Tensor, count: int, body: Builder) -> list[gs.Tensor]:
+    hidden = both.shape[2] // count
+    return [body.slice(both, 2, gate * hidden, (gate + 1) * hidden) for gate in range(count)]
+
+
+def _lstm_step(
+    body: Builder, own: gs.Tensor, state: gs.Tensor, old: list[gs.Tensor]
+) -> list[gs.Tensor]:
+    *gates, candidate = _gates(body.op("Add", state, own), 4, body)
+    enter, leave, keep = (body.op("Sigmoid", gate) for gate in gates)
+    entering = body.op("Mul", enter, body.op("Tanh", candidate))
+    cell = body.op("Add", body.op("Mul", keep, old[1]), entering)
+    return [body.op("Mul", leave, body.op("Tanh", cell)), cell]
+
+
+def _gru_step(
+    body: Builder, own: gs.Tensor, state: gs.Tensor, old: list[gs.Tensor]
+) -> list[gs.Tensor]:
+    ours, theirs = _gates(own, 3, body), _gates(state, 3, body)
+    keep, reset = (body.op("Sigmoid", body.op("Add", ours[i], theirs[i])) for i in (0, 1))
+    candidate = body.op("Tanh", body.op("Add", ours[2], body.op("Mul", reset, theirs[2])))
+    return [body.op("Add", candidate, body.op("Mul", keep, body.op("Sub", old[0], candidate)))]
