@@ -11,12 +11,13 @@ import argparse
 import importlib
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from bridge import __version__
 from bridge.cli import output, shape_flags
-from bridge.errors import BridgeError, UsageError
+from bridge.errors import BridgeError, UsageError, summary
 
 COMMANDS = ("build", "fix", "check", "compare", "reduce", "inspect", "bench")
 
@@ -41,6 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return output.show_error(error, as_json="--json" in words)
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except Exception as error:
+        if "-v" in words or "--verbose" in words:
+            traceback.print_exc()
+        unforeseen = BridgeError(f"An unforeseen error ended the command. {summary(error)}")
+        return output.show_error(unforeseen, as_json="--json" in words)
     return output.show(result, as_json=args.json)
 
 
@@ -71,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON object")
+        text = "show the libraries' logs, and the trace of an unforeseen error"
+        command.add_argument("-v", "--verbose", action="store_true", help=text)
         command.set_defaults(run=module.run)
     return parser
 

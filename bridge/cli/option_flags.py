@@ -22,7 +22,6 @@ def add_tensorrt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--library", choices=LIBRARIES, help="the TensorRT to build with")
     parser.add_argument("--target-gpu", metavar="SM", help="build for one GPU, such as sm89")
     parser.add_argument("--device", type=int, metavar="N", help="the GPU to run on")
-    parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' logs")
 
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:

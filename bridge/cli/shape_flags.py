@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from bridge import shapes
 from bridge.errors import ProfileError, UsageError
@@ -24,6 +24,9 @@ _SHAPE_ENTRY = re.compile(rf"""('[^']+'|"[^"]+"|[^,\s]+?):\s*({_SHAPE})(?:[,\s]+
 _SIZE_ENTRY = re.compile(r"([^=,]+?)\s*=\s*(\d+(?::\d+:\d+)?)(?:[,\s]+|$)", re.ASCII)
 
 Shape = tuple[int, ...]
+# Where it was given, what the model declares there, and the size.
+_Axis = tuple[str, Dim, int]
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -66,7 +69,9 @@ def gathered(words: Sequence[str]) -> list[str]:
     result: list[str] = []
     for word in words:
         last = result[-1] if result else ""
-        if last in flags and not word.startswith("-"):
+        if word.startswith("-"):
+            result.append(word)
+        elif last in flags:
             result[-1] = f"{last}={word}"
         elif last.partition("=")[0] in flags and (
             last.count("[") > last.count("]") or _SHAPE_ENTRY.match(word) or _SIZE_ENTRY.match(word)
@@ -103,23 +108,20 @@ def read_one(args: argparse.Namespace) -> TypedProfile | None:
     return profiles[0] if profiles else None
 
 
-def input_ranges(profile: TypedProfile, names: Sequence[str]) -> dict[str, list[Range]]:
-    """The range of each axis, for the inputs that the flags name. `*` stands for any text."""
-    ranges = {}
+def input_shapes(profile: TypedProfile, names: Sequence[str]) -> dict[str, dict[str, Shape]]:
+    """Input name -> "min", "opt" or "max" -> the shape given. In a flag, `*` stands for any text."""
+    found: dict[str, dict[str, Shape]] = {}
     # An input's own entry comes last, and so wins over a pattern.
     for typed in sorted(profile.inputs, key=lambda name: name in names):
         pattern = re.escape(typed).replace(r"\*", ".*")
         if not (matches := [name for name in names if re.fullmatch(pattern, name)]):
             raise UsageError(f"There is no input {typed}; the inputs are {', '.join(names)}.")
-        given = profile.inputs[typed]
-        opt = next(given[kind] for kind in ("opt", "shapes", "max", "min") if kind in given)
-        bounds = given.get("min", opt), opt, given.get("max", opt)
-        if len(set(map(len, bounds))) > 1:
-            raise UsageError(f"The shapes given for {typed} differ in their number of axes.")
-        spans = zip(*bounds, strict=True)
-        axes = [_ordered(f"axis {axis} of {typed}", span) for axis, span in enumerate(spans)]
-        ranges.update(dict.fromkeys(matches, axes))
-    return ranges
+        given = dict(profile.inputs[typed])
+        if "shapes" in given:
+            given.setdefault("opt", given.pop("shapes"))
+        for name in matches:
+            found[name] = {**found.get(name, {}), **given}
+    return found
 
 
 def by_size(profile: TypedProfile, dims: Mapping[str, Sequence[Dim]]) -> dict[str, Range]:
@@ -131,20 +133,34 @@ def by_size(profile: TypedProfile, dims: Mapping[str, Sequence[Dim]]) -> dict[st
     if unknown := [name for name in sizes if name not in known]:
         there = f"the dynamic sizes are {', '.join(known)}" if known else "no size is dynamic"
         raise ProfileError(f"--size names {', '.join(unknown)}, but {there}.")
-    axes: list[tuple[str, Dim, Range]] = [("--size", name, span) for name, span in sizes.items()]
-    for name, spans in input_ranges(profile, list(dims)).items():
-        if len(spans) != len(dims[name]):
-            raise ProfileError(f"{name} has {len(dims[name])} axes, not {len(spans)}.")
-        axes += [(f"axis {i} of {name}", dims[name][i], span) for i, span in enumerate(spans)]
-    solved = [shapes.solve([(dim, span[i]) for _, dim, span in axes]) for i in range(3)]
-    for place, dim, span in axes:
-        if not set(shapes.names_in([dim])) <= set(solved[0]):
+    given = input_shapes(profile, list(dims))
+    values: dict[str, dict[str, int]] = {}
+    for index, bound in enumerate(_BOUNDS):
+        axes: list[_Axis] = [("--size", name, span[index]) for name, span in sizes.items()]
+        for name, shape in ((name, own[bound]) for name, own in given.items() if bound in own):
+            if len(shape) != len(dims[name]):
+                raise ProfileError(f"{name} has {len(dims[name])} axes, not {len(shape)}.")
+            axes += [(f"axis {i} of {name}", dims[name][i], size) for i, size in enumerate(shape)]
+        for name, size in _solved(axes).items():
+            values.setdefault(name, {})[bound] = size
+    return {name: _ordered(name, completed(found)) for name, found in values.items()}
+
+
+def completed(given: Mapping[str, _Value]) -> tuple[_Value, _Value, _Value]:
+    """Min, opt and max. As for trtexec, what is left out equals opt, and that the max."""
+    opt = next(given[bound] for bound in ("opt", "max", "min") if bound in given)
+    return given.get("min", opt), opt, given.get("max", opt)
+
+
+def _solved(axes: Sequence[_Axis]) -> shapes.Sizes:
+    sizes = shapes.solve([(dim, size) for _, dim, size in axes])
+    for place, dim, size in axes:
+        if not set(shapes.names_in([dim])) <= set(sizes):
             raise ProfileError(f"The shapes do not tell apart the sizes in {dim}; use --size.")
-        if (implied := tuple(shapes.evaluate(dim, values) for values in solved)) != span:
-            rule = f"{dim} is {_typed(implied)} elsewhere" if isinstance(dim, str) else ""
-            rule = rule or f"the model fixes it at {dim}"
-            raise ProfileError(f"The flags give {_typed(span)} for {place}, but {rule}.")
-    return {name: (solved[0][name], solved[1][name], solved[2][name]) for name in solved[0]}
+        if (implied := shapes.evaluate(dim, sizes)) != size:
+            rule = "the model fixes it at" if isinstance(dim, int) else f"elsewhere {dim} is"
+            raise ProfileError(f"The flags give {size} for {place}, but {rule} {implied}.")
+    return sizes
 
 
 def _entries(pattern: re.Pattern[str], flag: str, text: str, form: str) -> list[tuple[str, str]]:
@@ -178,12 +194,8 @@ def _ordered(what: str, numbers: Sequence[int]) -> Range:
     low, opt, high = span = numbers[0], numbers[1], numbers[2]
     if not low <= opt <= high:
         raise ProfileError(
-            f"The flags give {_typed(span)} for {what}; it must be min <= opt <= max."
+            f"The flags give {low}:{opt}:{high} for {what}; it must be min <= opt <= max."
         )
     if high > shapes.LARGEST_SIZE:
         raise ProfileError(f"The flags give {high} for {what}; the most is {shapes.LARGEST_SIZE}.")
     return span
-
-
-def _typed(span: Sequence[int]) -> str:
-    return str(span[0]) if len(set(span)) == 1 else ":".join(map(str, span))

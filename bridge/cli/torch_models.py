@@ -128,18 +128,18 @@ def _free_axes(axes: Axes, typed: Sequence[TypedProfile], is_program: bool) -> N
             if first in axes.bounds:
                 del axes.bounds[str(first)]
     for profile in () if is_program else typed:
-        for name, spans in shape_flags.input_ranges(profile, list(axes.dims)).items():
+        for name, given in shape_flags.input_shapes(profile, list(axes.dims)).items():
             shape = axes.dims[name]
-            for axis, (dim, span) in enumerate(zip(shape, spans, strict=False)):
-                if isinstance(dim, int) and set(span) != {dim}:
+            for axis, (dim, *sizes) in enumerate(zip(shape, *given.values(), strict=False)):
+                if isinstance(dim, int) and set(sizes) != {dim}:
                     shape[axis] = default_size_name(name, axis)
 
 
 def _random_floats(profile: TypedProfile) -> Feed:
     if not profile.inputs:
         raise ProfileError("The model comes with no example; return one, or give --shapes.")
-    ranges = shape_flags.input_ranges(profile, list(profile.inputs))
-    opts = {name: tuple(opt for _, opt, _ in spans) for name, spans in ranges.items()}
+    every = shape_flags.input_shapes(profile, list(profile.inputs))
+    opts = {name: shape_flags.completed(given)[1] for name, given in every.items()}
     return feeds.random_feed(
         [Input(n, "float32", "float32", shape) for n, shape in opts.items()], {}
     )
