@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -25,6 +27,8 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
             if isinstance(module, torch.nn.RNNBase):
                 # It reads addresses, which a traced tensor lacks, and moves the user's weights.
                 vars(module)["flatten_parameters"] = lambda: None
+                # For a packed sequence it calls int() on the batch size, which would freeze that.
+                vars(module)["check_forward_args"] = functools.partial(_check_unpacked, module)
         with torch.no_grad():
             yield
     finally:
@@ -34,3 +38,8 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
             vars(module).update(attributes)
             module._buffers.clear()
             module._buffers.update(buffers)
+
+
+def _check_unpacked(module: torch.nn.RNNBase, x: Any, state: Any, batch_sizes: Any) -> None:
+    if batch_sizes is None:
+        type(module).check_forward_args(module, x, state, None)

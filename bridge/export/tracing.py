@@ -73,7 +73,7 @@ def trace(
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):
         run_experts_densely(model)
-        flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, record))
+        flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, ranges, record))
         spec = (tuple(dynamic),) if tensors else None
         record.program = torch.export.export(
             flat, tuple(tensors), dynamic_shapes=spec, strict=False
@@ -99,6 +99,7 @@ def _run(
     flat: Sequence[torch.Tensor],
     call: ExampleCall,
     axes: Axes,
+    ranges: dict[str, tuple[int, int]],
     record: Trace,
 ) -> tuple[torch.Tensor, ...]:
     # Clones, so that a model that writes into its inputs still gives a pure graph.
@@ -111,6 +112,11 @@ def _run(
     sizes = axes.solve(record.input_shapes)
     for dim, size in zip(axes.all_dims(), itertools.chain(*record.input_shapes), strict=True):
         torch._check(size == shapes.evaluate(dim, sizes))
+    # torch applies a Dim's bounds only after tracing, and slices and scans need them during it.
+    for name, size in sizes.items():
+        torch._check(size >= ranges[name][0])
+        # With only two values left, a guard such as `size >= 2` would freeze it.
+        torch._check(size <= max(ranges[name][1], ranges[name][0] + 2))
     args, kwargs = call.with_tensors(tensors)
     with _Tracing(record):
         result = _call(model, args, kwargs)
