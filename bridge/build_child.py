@@ -5,18 +5,24 @@ It lies outside `bridge.build` so that starting it imports TensorRT and nothing 
 
 from __future__ import annotations
 
+import ctypes
 import json
+import mmap
 import os
 import resource
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from bridge import trt
 
 Problems = list[dict[str, str]]
+
+_RELEASE_SECONDS = 0.05
+_kept_until_exit: list[object] = []
 
 
 def build(request: dict[str, Any]) -> tuple[str, Problems]:
@@ -47,11 +53,60 @@ def build(request: dict[str, Any]) -> tuple[str, Problems]:
             profile.set_shape(name, low, opt, high)
         config.add_optimization_profile(profile)
     library.take_errors()
-    plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        return "builder", _logged(library)
-    Path(request["plan"]).write_bytes(plan)
-    return "builder", []
+    # The mappings must outlive that thread, or their addresses could come to hold other data.
+    _kept_until_exit.extend([builder, network, parser])
+    weights = os.path.dirname(request["graph"])
+    threading.Thread(target=_release_weights, args=[weights], daemon=True).start()
+    try:
+        with open(request["plan"], "wb") as plan:
+            is_built = _build_into(plan, library, builder, network, config)
+    except OSError as error:
+        return "disk", [{"node": "", "text": str(error)}]
+    return "builder", [] if is_built else _logged(library)
+
+
+def _build_into(
+    plan: BinaryIO, library: trt.Library, builder: Any, network: Any, config: Any
+) -> bool:
+    """A plan in memory is one more copy of the weights, so it is streamed where TensorRT can."""
+    if not hasattr(builder, "build_serialized_network_to_stream"):
+        built = builder.build_serialized_network(network, config)
+        return built is not None and plan.write(built) > 0
+    base: Any = library.api.IStreamWriter
+    failures: list[OSError] = []
+
+    class Writer(base):
+        def write(self, data: bytes) -> int:
+            try:
+                return plan.write(data)
+            except OSError as error:  # TensorRT would print it and carry on.
+                failures.append(error)
+                return 0
+
+    is_built = builder.build_serialized_network_to_stream(network, config, Writer())
+    if failures:
+        raise failures[0]
+    return is_built
+
+
+def _release_weights(folder: str) -> None:
+    """The parser maps the weights file and the builder copies it, which would hold it twice.
+
+    Dropping pages of a read-only mapping loses nothing: a later read finds them in the file.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    inside = os.fsencode(os.path.realpath(folder)) + b"/"
+    mappings = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, access, *_, path = line.split(maxsplit=5)
+        if access.startswith(b"r--") and path.startswith(inside):
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            mappings.append((start, end - start))
+    while mappings:
+        for start, size in mappings:
+            madvise(start, size, mmap.MADV_DONTNEED)
+        time.sleep(_RELEASE_SECONDS)
 
 
 def _logged(library: trt.Library) -> Problems:
@@ -79,6 +134,8 @@ def main() -> None:
         if cuda.device_count():
             cuda.device(request["device"]).__enter__()
     stage, problems = build(request)
+    if stage == "disk":  # To make room for the outcome.
+        Path(request["plan"]).unlink(missing_ok=True)
     Path(request["outcome"]).write_text(json.dumps({"stage": stage, "problems": problems}))
     # Freeing TensorRT's objects one by one would only take time.
     os._exit(0)

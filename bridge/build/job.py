@@ -128,6 +128,11 @@ class BuildJob:
         )
 
     def _error(self, stage: str, problems: Sequence[Mapping[str, Any]]) -> BuildError:
+        if stage == "disk":
+            return BuildError(
+                f"The plan could not be written to {self._outcome.parent}. {problems[0]['text']}",
+                "Free some space, or point ONNX_BRIDGE_CACHE to a larger disk.",
+            )
         places = []
         for problem in problems:
             why = " ".join(_PARSER_PREAMBLE.sub("", problem["text"]).split())[:400]
