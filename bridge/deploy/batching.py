@@ -1,0 +1,81 @@
+"""Whether Triton may join the requests of different clients into one call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bridge import bundle, shapes
+from bridge.deploy.checks import check_case
+from bridge.errors import RunError
+from bridge.report import PASSED, Report
+
+
+@dataclass(frozen=True)
+class Batching:
+    # The size that counts the rows, and its largest value; 0 if requests cannot be joined.
+    name: str = ""
+    most: int = 0
+    why_not: str = ""
+
+
+def batching_of(folder: Path, manifest: bundle.Manifest) -> Batching:
+    signature = manifest.signature
+    name = next((spec.shape[0] for spec in signature.inputs if spec.shape), None)
+    if not isinstance(name, str) or not name.isidentifier():
+        return Batching(why_not="the first input's first axis is not dynamic")
+    for spec in [*signature.inputs, *signature.outputs]:
+        if not spec.shape or spec.shape[0] != name:
+            return Batching(why_not=f"{spec.name} does not have {name} as its first axis")
+        if name in shapes.names_in(spec.shape[1:]):
+            return Batching(why_not=f"another axis of {spec.name} depends on {name}")
+    if trimmed := [spec.name for spec in signature.outputs if spec.trims]:
+        return Batching(why_not=f"the size of {trimmed[0]} depends on the data")
+    if name in shapes.names_in([*signature.ties, *signature.ties.values()]):
+        return Batching(why_not=f"{name} is tied to another size")
+    if _mixes_rows(folder, manifest, name):
+        return Batching(why_not=f"a row's result depends on the other rows along {name}")
+    return Batching(name, shapes.overall_ranges(manifest.profiles)[name][1])
+
+
+def joined_batches_fit(profiles: Sequence[shapes.Profile], batching: Batching) -> bool:
+    """Whether some profile holds every batch that can be made of requests that each fit one."""
+
+    def widened(profile: shapes.Profile) -> list[shapes.Sizes]:
+        low, high = ({name: span[i] for name, span in profile.ranges.items()} for i in (0, 2))
+        return [low, {**high, batching.name: batching.most}]
+
+    return not batching.most or all(
+        any(all(map(other.holds, widened(profile))) for other in profiles) for profile in profiles
+    )
+
+
+def _mixes_rows(folder: Path, manifest: bundle.Manifest, name: str) -> bool:
+    """A time-major model has the shapes of a batched one. Only running it tells them apart."""
+    several = [index for index, case in enumerate(manifest.cases) if case.sizes[name] > 1]
+    if not several:
+        return False
+    # Without its profiles, whose smallest batch may be larger than these parts.
+    unbounded = shapes.Profile(
+        dict.fromkeys(manifest.profiles[0].ranges, (0, 1, shapes.LARGEST_SIZE))
+    )
+    graph = replace(manifest, profiles=(unbounded,))
+    with (
+        contextlib.suppress(RunError),
+        bundle.open_engine(folder, graph, Report(""), "onnxruntime") as engine,
+    ):
+
+        def in_two_parts(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+            first, rest = (engine.run([a[rows] for a in inputs]) for rows in (np.s_[:1], np.s_[1:]))
+            return [np.concatenate(parts) for parts in zip(first, rest, strict=True)]
+
+        return any(
+            check_case(folder, manifest, index, "graph", in_two_parts).status != PASSED
+            and check_case(folder, manifest, index, "graph", engine.run).status == PASSED
+            for index in several
+        )
+    return False

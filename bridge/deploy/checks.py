@@ -1,0 +1,45 @@
+"""Runs a bundle's reference cases. Needs neither torch nor the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bridge import bundle
+from bridge.bundle.reference import sampled
+from bridge.errors import RunError
+from bridge.report import FAILED, Check
+from bridge.verify.cases import Case, Run, attempt, judge
+
+# A repeated shape runs other kernels, and from its third call on as a CUDA graph.
+_ENGINE_CALLS = 3
+
+
+def check_cases(folder: Path, manifest: bundle.Manifest, stage: str, run: Run) -> list[Check]:
+    checks = []
+    for index in range(len(manifest.cases)):
+        calls = _ENGINE_CALLS if stage == "engine" else 1
+        repeats = [check_case(folder, manifest, index, stage, run) for _ in range(calls)]
+        checks.append(max(repeats, key=lambda check: (check.status == FAILED, check.share or 0)))
+    return checks
+
+
+def check_case(folder: Path, manifest: bundle.Manifest, index: int, stage: str, run: Run) -> Check:
+    assert manifest.tolerance is not None
+    stored, names = manifest.cases[index], [spec.name for spec in manifest.signature.outputs]
+    inputs, outputs = bundle.read_case(folder, manifest, index)
+
+    def run_and_sample(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = run(inputs)
+        for name, result in zip(names, results, strict=True):
+            if list(result.shape) != stored.shapes[name]:
+                shapes = f"{list(result.shape)}, not {stored.shapes[name]}"
+                raise RunError(f"Output {name} has shape {shapes}.")
+        return list(map(sampled, results))
+
+    case = Case(
+        stored.sizes, inputs, dict(zip(names, outputs, strict=True)), typical=stored.typical
+    )
+    return judge(stage, case, attempt(run_and_sample, case), manifest.tolerance).check
