@@ -24,7 +24,7 @@ _LINEAR = """
     diagonal diagonal_copy unfold index.Tensor index_select gather index_put select_scatter
     slice_scatter scatter.src scatter_add neg sum sum.dim_IntList mean mean.dim cumsum
 """
-_BILINEAR = "mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar matmul mm bmm mv dot"
+_BILINEAR = "mul.Tensor mul.Scalar matmul mm bmm mv dot"
 
 
 def _operators(names: str) -> list[Any]:
@@ -89,7 +89,7 @@ def _partwise(function: Any, *args: Any, **kwargs: Any) -> Any:
 _on_complex(_LINEAR, prims.broadcast_in_dim.default, prims.transpose.default)(_partwise)
 
 
-@_on_complex("add.Tensor add.Scalar sub.Tensor sub.Scalar subtract.Tensor subtract.Scalar")
+@_on_complex("add.Tensor add.Scalar sub.Tensor sub.Scalar")
 def _add(operator: Any, a: Any, b: Any, alpha: Any = 1) -> Tensor:
     pairs = zip(parts(a), parts(b if alpha == 1 else b * alpha), strict=True)
     return joined(*(x + y if "add" in operator.name() else x - y for x, y in pairs))
@@ -102,7 +102,7 @@ def _subtract_from(_: Any, a: Any, b: Any, alpha: Any = 1) -> Tensor:
 
 @_on_complex(_BILINEAR, prims.mul.default)
 def _multiply(operator: Any, x: Any, y: Any) -> Tensor:
-    is_elementwise = operator.overloadpacket.__name__ in ("mul", "multiply")
+    is_elementwise = operator.overloadpacket.__name__ == "mul"
     return _bilinear(torch.mul if is_elementwise else torch.matmul, x, y)
 
 
@@ -127,7 +127,7 @@ def _reciprocal(_: Any, z: Tensor) -> Tensor:
     return joined(a / (a * a + b * b), -b / (a * a + b * b))
 
 
-@_on_complex("div.Tensor div.Scalar divide.Tensor true_divide.Tensor true_divide.Scalar")
+@_on_complex("div.Tensor div.Scalar")
 def _divide(_: Any, x: Tensor, y: Any) -> Tensor:
     return x * (1 / y) if _is_complex(y) else joined(*(part / y for part in parts(x)))
 

@@ -5,6 +5,7 @@ Those two are what the graph passes know how to bound.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -147,3 +148,12 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
         coordinates.append(rest % length)
         rest = rest // length
     return torch.where((flat < x.numel())[:, None], torch.stack(coordinates[::-1], 1), fill_value)
+
+
+@RULES.intercepts(torch.combinations)
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    """torch selects them with a mask, though their number is known."""
+    if not isinstance(input.shape[0], int) or not 0 < r <= input.shape[0]:
+        return NotImplemented
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    return input[torch.tensor(list(choose(range(input.shape[0]), r)), device=input.device)]

@@ -14,6 +14,12 @@ from bridge.export.operators.rules import Rules, aten, prims
 RULES = Rules()
 # Their translations overflow where the result does not.
 RULES.distrusts(aten.logaddexp.default, aten.logaddexp2.default, aten.log_sigmoid.default)
+# The exporter promotes mixed types only under an operator's main name.
+for _alias in ("divide", "true_divide", "multiply", "subtract"):
+    RULES.distrusts(getattr(aten, _alias).Tensor, getattr(aten, _alias).Scalar)
+RULES.distrusts(
+    aten.greater.Tensor, aten.greater_equal.Tensor, aten.less.Tensor, aten.less_equal.Tensor
+)
 
 
 @RULES.decomposes(aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
@@ -25,6 +31,20 @@ def where(condition: Tensor, a: Any, b: Any) -> Tensor:
         for x in (a, b)
     )
     return torch.where(condition, a, b)
+
+
+def _with_a_size(name: str) -> None:
+    @RULES.decomposes(getattr(aten, name).Scalar)
+    def apply(x: Tensor, other: Any) -> Tensor:
+        """The translation takes the number for a constant."""
+        if not isinstance(other, torch.SymInt | torch.SymFloat):
+            return NotImplemented
+        dtype = torch.result_type(x, 1 if isinstance(other, torch.SymInt) else 1.0)
+        return getattr(aten, name).Tensor(x, x.new_full((), other, dtype=dtype))
+
+
+for _name in ("remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _with_a_size(_name)
 
 
 @RULES.decomposes(aten.signbit.default, prims.signbit.default)

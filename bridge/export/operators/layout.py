@@ -67,3 +67,12 @@ def as_strided_scatter(
     for length, step in zip(size, stride, strict=True):
         place = place.unsqueeze(-1) + positions(length, x) * step
     return x.put(place, source)
+
+
+@RULES.decomposes(aten.copy.default)
+def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The translation does not broadcast."""
+    sizes = zip(x.shape, source.shape, strict=False)
+    if x.dim() == source.dim() and all(statically_known_true(a == b) for a, b in sizes):
+        return NotImplemented
+    return source.to(x.device, x.dtype).expand(x.shape)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.operators.axes import Size, along, floating, is_one, per_axis, positions
-from bridge.export.operators.rules import Rules, aten
+from bridge.export.operators.axes import Size, along, floating, is_one, packed_tight, per_axis, positions
+from bridge.export.operators.rules import Rule, Rules, aten
 from bridge.export.operators.windows import window_places, windows
 
 RULES = Rules()
@@ -28,7 +29,7 @@ def _adaptive_places(x: Tensor, length: Size, count: Size) -> Tensor:
 def _sliding_places(
     x: Tensor, rank: int, ceil_mode: bool, kernel: Any, stride: Any, padding: Any, dilation: Any
 ) -> list[Tensor]:
-    settings = (per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation))
+    settings = (per_axis(values, rank) for values in (kernel, kernel if stride in (None, (), []) else stride, padding, dilation))
     found = []
     for length, size, step, pad, gap in zip(x.shape[-rank:], *settings, strict=True):
         last = length + 2 * pad - gap * (size - 1) - 1
@@ -115,7 +116,26 @@ def _avg_pool(
     return (result / (divisor_override or 1)).to(x.dtype)
 
 
+def _with_dynamic_kernel(
+    pool: Rule, rank: int, input: Tensor, kernel_size: Any, stride: Any = (), *args: Any, **kwargs: Any
+) -> Any:
+    """torch takes a kernel for a constant, and models pool with `x.shape[2:]`."""
+    kernel, returns_indices = per_axis(kernel_size, rank), kwargs.pop("return_indices", False)
+    if not any(isinstance(size, torch.SymInt) for size in [*kernel, *per_axis(stride, 1)]):
+        return NotImplemented
+    result = pool(rank, input, kernel, stride, *args, **kwargs)
+    if isinstance(result, Tensor):
+        return packed_tight(result)
+    return tuple(map(packed_tight, result)) if returns_indices else packed_tight(result[0])
+
+
 for _rank in (1, 2, 3):
+    RULES.intercepts(getattr(F, f"avg_pool{_rank}d"))(
+        functools.partial(_with_dynamic_kernel, _avg_pool, _rank)
+    )
+    RULES.intercepts(*(getattr(F, f"max_pool{_rank}d{end}") for end in ("", "_with_indices")))(
+        functools.partial(_with_dynamic_kernel, _max_pool_with_indices, _rank)
+    )
     RULES.decomposes(getattr(aten, f"avg_pool{_rank}d").default)(
         functools.partial(_avg_pool, _rank)
     )

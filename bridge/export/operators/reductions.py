@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from bridge.export.operators.axes import is_one
+from bridge.export.operators.axes import is_one, upper_bound
 from bridge.export.operators.rules import Rules, aten, prims
 
 RULES = Rules()
@@ -49,6 +49,8 @@ def distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -
 @RULES.decomposes(aten._pdist_forward.default)
 def distances_within(x: Tensor, p: float = 2) -> Tensor:
     count = x.shape[0]
+    if upper_bound(count) < 2:
+        return x.new_zeros(0)
     above = torch.ones(count, count, dtype=torch.bool, device=x.device).triu(1)
     first, second = torch.nonzero_static(above, size=count * (count - 1) // 2).unbind(1)
     return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
