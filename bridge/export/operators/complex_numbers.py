@@ -264,3 +264,18 @@ def _new_like(operator: Any, z: Tensor, *value: Any, **settings: Any) -> Tensor:
 @_on_complex("scalar_tensor")
 def _scalar(operator: Any, value: Any, **settings: Any) -> Tensor:
     return _new(operator, (), value, **settings)
+
+
+def _with_sizes(function: Any) -> None:
+    @RULES.intercepts(function)
+    def apply(*args: Any, **kwargs: Any) -> Tensor:
+        """Tracing turns a size into a complex number here, which freezes it."""
+        has_size = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in args)
+        if not (args and _is_complex(args[0]) and (has_size or function.__name__ == "mean")):
+            return NotImplemented
+        return _partwise(function, *args, **kwargs)
+
+
+for _name in ("mean", "mul", "div"):
+    _with_sizes(getattr(torch, _name))
+    _with_sizes(getattr(Tensor, _name))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.operators.axes import Size, positions
+from bridge.export.operators.axes import Size, per_axis, positions
 from bridge.export.operators.rules import Rules, aten
 
 RULES = Rules()
@@ -76,3 +76,15 @@ def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if x.dim() == source.dim() and all(statically_known_true(a == b) for a, b in sizes):
         return NotImplemented
     return source.to(x.device, x.dtype).expand(x.shape)
+
+
+@RULES.decomposes(aten.roll.default)
+def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """The translation takes shifts for constants."""
+    shifts, dims = per_axis(shifts, 1), per_axis(dims, 1)
+    x = input if dims else input.flatten()
+    if all(isinstance(n, int) for n in shifts):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        x = x.index_select(dim, (positions(x.shape[dim], x) - shift) % x.shape[dim])
+    return x.reshape(input.shape)

@@ -28,6 +28,7 @@ def test_complex_arithmetic():
 
     functions = {
         "arithmetic": lambda z: (z * z.conj() + 2j, 1 - z / (z.flip(-1) + 3), z.real * z - z),
+        "scaled": lambda z: (z / z.shape[1], z.shape[0] * z),
         "polar": lambda z: (z.abs(), z.angle(), torch.polar(z.real, z.imag), z.sgn()),
         "functions": lambda z: (z.exp(), z.log(), z.sqrt(), z**2, z.sin(), torch.exp(1j * z.real)),
         "products": lambda z: (z.mH @ z, torch.einsum("bni,bnj->bij", z, z)),
