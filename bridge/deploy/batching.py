@@ -13,6 +13,7 @@ from bridge import bundle, shapes
 from bridge.deploy.checks import check_case
 from bridge.errors import RunError
 from bridge.report import PASSED, Report
+from bridge.signature import Input, Output
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ def batching_of(folder: Path, manifest: bundle.Manifest) -> Batching:
     name = next((spec.shape[0] for spec in signature.inputs if spec.shape), None)
     if not isinstance(name, str) or not name.isidentifier():
         return Batching(why_not="the first input's first axis is not dynamic")
-    for spec in [*signature.inputs, *signature.outputs]:
+    specs: list[Input | Output] = [*signature.inputs, *signature.outputs]
+    for spec in specs:
         if not spec.shape or spec.shape[0] != name:
             return Batching(why_not=f"{spec.name} does not have {name} as its first axis")
         if name in shapes.names_in(spec.shape[1:]):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,7 @@ _WIDTH = 2048
 _SAMPLE_SECONDS = 0.02
 
 
-def convert(gigabytes: float, precision: str | None, folder: Path) -> None:
+def convert(gigabytes: float, dtype_name: str, precision: str | None, folder: Path) -> None:
     import torch
     from torch import nn
 
@@ -41,11 +42,12 @@ def convert(gigabytes: float, precision: str | None, folder: Path) -> None:
             return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
     torch.manual_seed(0)
-    blocks = -int(-gigabytes * _GB // (8 * _WIDTH**2 * 4))
-    model = nn.Sequential(*(Block() for _ in range(blocks)))
+    dtype = getattr(torch, dtype_name)
+    blocks = math.ceil(gigabytes * _GB / (8 * _WIDTH**2 * dtype.itemsize))
+    model = nn.Sequential(*(Block().to(dtype) for _ in range(blocks)))
     engine = bridge.export_and_build(
         model,
-        (torch.randn(2, 8, _WIDTH),),
+        (torch.randn(2, 8, _WIDTH, dtype=dtype),),
         dynamic_shapes=({0: "batch", 1: "seq"},),
         profiles={"batch": (1, 2, 4), "seq": (1, 8, 16)},
         precision=precision,
@@ -71,19 +73,20 @@ def resident(process: psutil.Process) -> list[int]:
 def main(argv: Sequence[str] | None = ()) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=3.0)
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--precision", choices=["fp16", "bf16", "auto"])
     parser.add_argument("--timeline", action="store_true", help="print each second's peak")
     parser.add_argument("--convert-into", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if args.convert_into:
-        convert(args.gigabytes, args.precision, args.convert_into)
+        convert(args.gigabytes, args.dtype, args.precision, args.convert_into)
         return 0
 
     from bridge import cache
 
     cache.root().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache.root()) as folder:
-        command = [sys.executable, __file__, "--gigabytes", str(args.gigabytes)]
+        command = [sys.executable, __file__, "--gigabytes", str(args.gigabytes), "--dtype", args.dtype]
         command += ["--precision", args.precision] if args.precision else []
         start = time.monotonic()
         peaks: dict[int, list[int]] = {}
@@ -102,7 +105,7 @@ def main(argv: Sequence[str] | None = ()) -> int:
 
     weights, peak = result.pop("weights"), max(map(sum, peaks.values()))
     print(result.pop("verdict"))
-    print(f"weights {weights / _GB:.2f} GB, precision {args.precision or 'fp32'}")
+    print(f"weights {weights / _GB:.2f} GB of {args.dtype}, precision={args.precision}")
     print(f"peak    {peak / _GB:.2f} GB, {peak / weights:.2f} times the weights (bound {BOUND:g})")
     print("seconds", ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in result.items()))
     return int(peak > BOUND * weights)
