@@ -82,7 +82,8 @@ def files_of(path: Path) -> list[Path]:
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
-    for body in (model.graph, *model.functions.values()):
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for body in bodies:
         for node in ir.traversal.RecursiveGraphIterator(body):
             tensors += [attribute.value for attribute in node.attributes.values()]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))

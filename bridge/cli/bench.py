@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> Result:
     result = bench(
         path,
         args.backend or runtime or "tensorrt",
-        sizes=typed and shape_flags.by_size(typed, {spec.name: spec.shape for spec in inputs}),
+        sizes=shape_flags.by_size(typed, {s.name: s.shape for s in inputs}) if typed else None,
         inputs=args.load_inputs,
         seconds=args.seconds,
         top=args.top,

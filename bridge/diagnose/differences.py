@@ -46,10 +46,9 @@ class ToleranceCompareFunc(BaseCompareFunc):
         self.tolerance = tolerance
 
     def __call__(self, expected: Any, actual: Any) -> dict[str, TensorDifference]:
+        host = arrays.to_numpy
         return {
-            name: measure(
-                name, *map(arrays.to_numpy, (expected[own], actual[name])), self.tolerance
-            )
+            name: measure(name, host(expected[own]), host(actual[name]), self.tolerance)
             for own, name in paired(list(expected.keys()), list(actual.keys())).items()
         }
 

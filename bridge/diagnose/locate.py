@@ -11,7 +11,7 @@ from bridge.diagnose.differences import TensorDifference, measure
 from bridge.diagnose.graph import Graph
 from bridge.diagnose.pair import Pair, first_failing
 from bridge.diagnose.tensor_files import Feed
-from bridge.errors import BuildError, Place, RunError
+from bridge.errors import BridgeError, BuildError, Place, RunError
 from bridge.options import Tolerance
 from graph_fixes import Origin
 
@@ -29,6 +29,8 @@ class Location:
     confirmed: bool = False
     # The node differs by itself, on the reference's inputs. None if that could not be run.
     alone: bool | None = None
+    # The nodes just before it that the reference lacks, and that may be the cause instead.
+    unmatched: tuple[Place, ...] = ()
 
     def __str__(self) -> str:
         lines = [
@@ -43,6 +45,9 @@ class Location:
                 if self.alone
                 else " Alone the node is right: the error builds up before it, or comes of fusion."
             )
+        if self.unmatched:
+            heading = "The cause may also lie in these nodes before it, which the reference lacks:"
+            lines.append(str(BridgeError(heading, places=self.unmatched)))
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
@@ -77,7 +82,10 @@ def locate(pair: Pair, *, outputs_differ: bool) -> Location | None:
         return None
     node = pair.tensors[found.name].inputs[0]
     confirmed = differs(count) and not differs(count - 1) and trials[count - 1] is not None
-    return Location(found, node.name, node.op, pair.origin(found.name), confirmed, alone)
+    model = pair.other.model
+    before = pieces.needs(model, [found.name], set(pair.shared) - {found.name})[0][:-1]
+    unmatched = tuple(Place(model.origins.get(n.name), f"{n.op} node {n.name}") for n in before)
+    return Location(found, node.name, node.op, pair.origin(found.name), confirmed, alone, unmatched)
 
 
 def locate_against(saved: Feed, graph: Graph, tolerance: Tolerance) -> Location | None:

@@ -6,19 +6,21 @@ import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+import onnx_graphsurgeon as gs
+
 import graph_fixes
 from bridge.diagnose import pieces
 from bridge.diagnose.differences import TensorDifference, measure, paired
 from bridge.diagnose.graph import TENSORRT, Graph
 from bridge.diagnose.tensor_files import Feed
-from bridge.export import boundary
 from bridge.options import Tolerance
 from graph_fixes import Model, Origin
 
 
 class Pair:
     def __init__(self, reference: Graph, other: Graph, tolerance: Tolerance) -> None:
-        self.reference = _with_boundary_of(other.model, reference)
+        twins = _by_wiring(reference.model, other.model)
+        self.reference = _renamed(reference, twins or _by_boundary(reference.model, other.model))
         self.other = other
         self.tolerance = tolerance
         theirs, self.tensors = (pieces.computed(g.model) for g in (self.reference, other))
@@ -28,7 +30,7 @@ class Pair:
             name
             for name, tensor in self.tensors.items()
             if name in theirs and not isinstance(tensor.type, tuple)
-            if name in outputs or self._is_alike(name, theirs)
+            if twins or name in outputs or self._is_alike(name, theirs)
         ]
         self.outputs = [name for name in outputs if name in self.shared]
         # Those that can be made outputs. TensorRT folds weights and shapes away.
@@ -92,15 +94,41 @@ def first_failing(fails: Callable[[int], bool], total: int, guess: int | None = 
     return bisect.bisect_left(range(total), True, low + 1, high, key=fails)
 
 
-def _with_boundary_of(other: Model, graph: Graph) -> Graph:
-    """Inputs and outputs that correspond by position get the other graph's names."""
-    own, wanted = (
-        [[tensor.name for tensor in tensors] for tensors in (m.graph.inputs, m.graph.outputs)]
-        for m in (graph.model, other)
-    )
-    names = {**paired(own[0], wanted[0]), **paired(own[1], wanted[1])}
+def _by_boundary(first: Model, second: Model) -> dict[str, str]:
+    """From the first graph's names for its inputs and outputs to the second's."""
+    sides = (first.graph.inputs, second.graph.inputs), (first.graph.outputs, second.graph.outputs)
+    named = ([[tensor.name for tensor in tensors] for tensors in side] for side in sides)
+    return {old: new for own, wanted in named for old, new in paired(own, wanted).items()}
+
+
+def _by_wiring(first: Model, second: Model) -> dict[str, str] | None:
+    """Likewise for every tensor, if the two graphs are wired alike, node for node.
+
+    Exports number their tensors by operator, so one changed operator shifts the names after it.
+    """
+    if len(first.graph.nodes) != len(second.graph.nodes):
+        return None
+    names = _by_boundary(first, second)
+    for one, other in zip(first.graph.nodes, second.graph.nodes, strict=True):
+        own, wanted = (_variables(node.inputs) for node in (one, other))
+        results = _variables(one.outputs), _variables(other.outputs)
+        if [names.get(name) for name in own] != wanted or len(results[0]) != len(results[1]):
+            return None
+        if any(names.setdefault(old, new) != new for old, new in zip(*results, strict=True)):
+            return None
+    return names if len(set(names.values())) == len(names) else None
+
+
+def _variables(tensors: Sequence[gs.Tensor]) -> list[str]:
+    return [t.name for t in tensors if not t.is_empty() and not isinstance(t, gs.Constant)]
+
+
+def _renamed(graph: Graph, names: dict[str, str]) -> Graph:
     if all(old == new for old, new in names.items()):
         return graph
-    model = graph_fixes.clone(graph.model)
-    boundary.name_boundary(model, *([names.get(name, name) for name in side] for side in own))
+    model, taken = graph_fixes.clone(graph.model), set(names.values())
+    tensors = {id(t): t for inner in model.graphs() for t in inner.tensors().values()}
+    for tensor in tensors.values():
+        if tensor.name in names or tensor.name in taken:
+            tensor.name = names.get(tensor.name) or model.fresh_name(f"{tensor.name}_reference")
     return replace(graph, model=model, feed={names.get(n, n): v for n, v in graph.feed.items()})

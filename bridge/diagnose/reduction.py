@@ -184,7 +184,10 @@ class _Search:
     def _trial(self, outputs: Sequence[str], given: Feed) -> _Failure | None:
         piece = self.pair.other.piece(outputs, given)
         try:
-            actual = piece.build() if _only_builds(piece) else piece.run()
+            if _only_builds(piece):
+                piece.build()
+                return None
+            actual = piece.run()
         except (BuildError, RunError) as error:
             whys = [place.why for place in error.places] or [error.cause]
             return _Failure(
@@ -193,7 +196,7 @@ class _Search:
                 frozenset(" ".join(_PARTICULARS.sub("", why).split()[:12]) for why in whys),
                 (*(place.origin for place in error.places), None),
             )
-        wrong = [] if actual is None else self.pair.wrong(outputs, given, actual)
+        wrong = self.pair.wrong(outputs, given, actual)
         return _Failure(MISMATCH, f"{wrong[0].name} {wrong[0].problem}.") if wrong else None
 
 

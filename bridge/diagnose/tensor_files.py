@@ -99,7 +99,7 @@ def _contents(name: PathLike) -> Iterator[Any]:
 
 def _read(path: Path) -> Any:
     if _is_npz(path):
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     from polygraphy.json import from_json
 

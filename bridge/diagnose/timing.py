@@ -154,11 +154,10 @@ def by_line(times: Sequence[layers.Layer], graph: Path) -> list[LineTime]:
     spent: dict[Origin, float] = collections.defaultdict(float)
     ops: dict[Origin, list[str]] = collections.defaultdict(list)
     for layer in times:
-        own = collections.defaultdict(list)
-        for node in (nodes[name] for name in layer.nodes if name in nodes):
-            own[Origin.from_metadata(node.metadata_props) or Origin(module=node.name or "")] += [
-                node.op_type
-            ]
+        own: dict[Origin, list[str]] = collections.defaultdict(list)
+        for name in filter(nodes.__contains__, layer.nodes):
+            origin = Origin.from_metadata(nodes[name].metadata_props) or Origin(module=name)
+            own[origin].append(nodes[name].op_type)
         for origin, types in (own or {Origin(module=layer.name): []}).items():
             spent[origin] += layer.ms / max(len(own), 1)
             ops[origin] += types

@@ -53,7 +53,7 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     notes = [boundary.FLOAT64_NOTE] if np.dtype(np.float64) in floats.float_types(model) else []
     if example is None:
         example = random_example(signature.inputs, profiles[0].opt)
-        notes.append("No example was given, so the checks ran on random inputs.")
+        notes.append("No example was given, so checks use random inputs.")
     name = source.name if isinstance(source, Path) else graph.name
     reference = _OriginalGraph(source, original, query.BFLOAT16 in floats.float_types(model))
     return Exported(
@@ -117,7 +117,7 @@ def _usable(dim: shapes.Dim, plain: set[str]) -> shapes.Dim:
 
 
 def _apply_axes(model: Model, axes: Axes) -> None:
-    renamed = {}
+    renamed: dict[shapes.Dim, shapes.Dim] = {}
     for tensor in model.graph.inputs:
         renamed.update(zip(tensor.shape, axes.dims[tensor.name], strict=True))
     for graph in model.graphs():

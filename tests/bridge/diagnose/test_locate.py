@@ -91,6 +91,31 @@ def test_a_fault_in_a_plain_torch_export_leads_to_the_python_line(tmp_path):
         assert origin.file.endswith("test_locate.py") and origin.text == "y = y + torch.cos(x)"
 
 
+class Steps(torch.nn.Module):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+
+    def forward(self, x):
+        for step in range(6):
+            y = torch.tanh(x)
+            if step == 3 and self.fault == "extra":
+                y = y * 1.5
+            if step == 3 and self.fault == "other":
+                x = x - y
+                continue
+            x = x + y
+        return x
+
+
+def test_a_fault_in_the_python_source_is_found_although_names_shift():
+    inputs = (torch.randn(3, 4),)
+    other = compare(Steps(), Steps("other"), inputs=inputs, per_layer=True).location
+    assert (other.origin.text, other.unmatched) == ("x = x - y", ())
+    extra = compare(Steps(), Steps("extra"), inputs=inputs, per_layer=True).location
+    assert [place.origin.text for place in extra.unmatched] == ["y = y * 1.5"]
+
+
 def test_bisection_finds_the_edge_from_any_guess():
     chance = random.Random(0)
     for _ in range(500):
