@@ -201,7 +201,13 @@ class _Writer:
         return value
 
 
+class _Weight(ir.Tensor):
+    def tofile(self, file: Any) -> None:
+        """NumPy would write a transposed view element by element, which is slower than a copy."""
+        ir.Tensor(np.ascontiguousarray(self.numpy())).tofile(file)
+
+
 def _ir_tensor(constant: gs.Constant) -> ir.TensorProtocol:
     if constant.values.dtype.kind in "OSU":
         return ir.StringTensor(constant.values.astype(np.bytes_), name=constant.name)
-    return ir.Tensor(constant.values, name=constant.name)
+    return _Weight(constant.values, name=constant.name)

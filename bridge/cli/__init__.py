@@ -19,7 +19,7 @@ from bridge import __version__
 from bridge.cli import output, shape_flags
 from bridge.errors import BridgeError, UsageError, summary
 
-COMMANDS = ("build", "fix", "check", "compare", "reduce", "inspect", "bench")
+COMMANDS = "build fix check compare reduce inspect bench verify rebuild triton".split()
 
 _EXAMPLES = """\
 onnx-bridge build model.onnx -o bundle --size batch=1:8:32 --precision fp16
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             # An abbreviation in a script would break as soon as a similar flag is added.
             allow_abbrev=False,
+            conflict_handler="resolve",
         )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON object")

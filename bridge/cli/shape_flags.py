@@ -109,7 +109,7 @@ def read_one(args: argparse.Namespace) -> TypedProfile | None:
 
 
 def input_shapes(profile: TypedProfile, names: Sequence[str]) -> dict[str, dict[str, Shape]]:
-    """Input name -> "min", "opt" or "max" -> the shape given. In a flag, `*` stands for any text."""
+    """Input name -> "min", "opt" or "max" -> the shape given. In a flag, `*` is a wildcard."""
     found: dict[str, dict[str, Shape]] = {}
     # An input's own entry comes last, and so wins over a pattern.
     for typed in sorted(profile.inputs, key=lambda name: name in names):

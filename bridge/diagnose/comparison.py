@@ -188,7 +188,8 @@ def _locate(
         if isinstance(saved, Saved):
             return locate_against(saved.outputs[match.call], live.graph(feed), match.tolerance)
     pair = Pair(reference.graph(feed), other.graph(feed), match.tolerance)
-    notes.append(f"{len(pair.exposable)} of {len(pair.tensors)} tensors could be compared by name.")
+    if len(pair.shared) < len(pair.tensors):
+        notes.append(f"{len(pair.shared)} of {len(pair.tensors)} tensors have a counterpart.")
     location = locate(pair, outputs_differ=not match)
     if location is None and not match:
         notes.append(

@@ -12,6 +12,7 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 import graph_fixes
 from bridge import cache
 from bridge.build import BuildJob
+from bridge.build.plans import BUILD_PASSES
 from bridge.diagnose import pieces
 from bridge.diagnose.runners import FlatRunner
 from bridge.diagnose.tensor_files import Feed
@@ -59,6 +60,8 @@ class Graph:
             outputs = [f"{t.name}_out" if t.name in inputs else t.name for t in model.graph.outputs]
             boundary.name_boundary(model, inputs, outputs)
             boundary.make_bindable(model)
+            own = [step for step in BUILD_PASSES if step.name not in self.options.skip_passes]
+            graph_fixes.run_passes(model, graph_fixes.Target(), own)
             # So that TensorRT's errors lead to a node, even where no source line is known.
             for node in model.nodes():
                 model.origins.setdefault(node.name, Origin(module=node.name))
@@ -87,7 +90,7 @@ class Graph:
 
 
 class GraphRunner(FlatRunner):
-    """On TensorRT the graph is built as it is, with none of the passes."""
+    """On TensorRT the graph is built as a bundle's is, but no pass mends it first."""
 
     def __init__(self, graph: Graph, name: str | None = None) -> None:
         super().__init__(name, prefix=graph.runtime)
@@ -153,7 +156,7 @@ def _build(graph: Graph, model: Model, folder: Path) -> tuple[PlanFile, Signatur
         ranges.update(own)
         inputs.append(replace(spec, shape=tuple(own)))
     # An operator that nobody knows has results of no known type; the parser refuses it anyway.
-    types = {t.name: t.dtype.name if t.dtype else "float32" for t in model.graph.outputs}
+    types = {t.name: "float32" if t.dtype is None else t.dtype.name for t in model.graph.outputs}
     outputs = tuple(Output(name, dtype, dtype, None) for name, dtype in types.items())
     signature, profile = (
         Signature((), {}, {}, tuple(inputs), outputs, Tree("tuple")),

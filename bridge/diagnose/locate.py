@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,8 +16,10 @@ from bridge.errors import BridgeError, BuildError, Place, RunError
 from bridge.options import Tolerance
 from graph_fixes import Origin
 
-# Tensors exposed at a time. All of a large model's would not fit in memory.
-_WINDOW = 512
+# Of the nodes at which the error jumps most, this many are run alone.
+_JUMPS_TRIED = 2
+# Relative errors below this are rounding, and make no jump.
+_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,25 @@ class Location:
     alone: bool | None = None
     # The nodes just before it that the reference lacks, and that may be the cause instead.
     unmatched: tuple[Place, ...] = ()
+    # Where the small errors of many right nodes first pass the tolerance, if that is elsewhere.
+    drift: str | None = None
 
     def __str__(self) -> str:
+        found = self.difference
+        slightly = f"is off by up to {found.max_abs_error or 0:.3g}, where all before it is equal"
+        evidence = ["Confirmed by bisection." if self.confirmed else "Not confirmed by bisection."]
+        if self.drift:
+            evidence = [f"Errors that build up first pass the tolerance at {self.drift}."]
+        if self.alone:
+            evidence.append("The node differs alone, on the reference's inputs.")
+        elif self.alone is False and found.problem:
+            evidence.append("Alone the node is right: the error builds up, or comes of fusion.")
         lines = [
-            f"First difference: {self.difference.name}, from the {self.op} node {self.node}",
+            f"First difference: {found.name}, from the {self.op} node {self.node}",
             *(f"  {line}" for line in str(Place(self.origin)).splitlines()),
-            f"  It {self.difference.problem}.",
-            "  Confirmed by bisection." if self.confirmed else "  Not confirmed by bisection.",
+            f"  It {found.problem or slightly}.",
+            f"  {' '.join(evidence)}",
         ]
-        if self.alone is not None:
-            lines[-1] += (
-                " The node also differs alone, on the reference's inputs."
-                if self.alone
-                else " Alone the node is right: the error builds up before it, or comes of fusion."
-            )
         if self.unmatched:
             heading = "The cause may also lie in these nodes before it, which the reference lacks:"
             lines.append(str(BridgeError(heading, places=self.unmatched)))
@@ -67,7 +75,7 @@ def locate(pair: Pair, *, outputs_differ: bool) -> Location | None:
         if count not in trials:
             trials[count] = None
             with contextlib.suppress(BuildError, RunError):
-                trials[count] = pair.wrong(pair.frontier(count))
+                trials[count] = [d for d in pair.measured(pair.frontier(count)) if d.problem]
         return bool(trials[count])
 
     guess = None if suspect is None else pair.exposable.index(suspect.name) + 1
@@ -77,15 +85,18 @@ def locate(pair: Pair, *, outputs_differ: bool) -> Location | None:
     found = (trials[count] or [])[-1] if differs(count) else suspect
     if found is None:
         return None
-    alone = _differs_alone(pair, found.name)
+    alone = pair.differs_alone(found.name)
+    confirmed = differs(count) and not differs(count - 1) and trials[count - 1] is not None
+    if alone is False and (cause := lone_culprit(pair, but=found.name)) is not None:
+        return _location(pair, cause, alone=True, drift=found.name)
     if not outputs_differ and not alone:
         return None
-    node = pair.tensors[found.name].inputs[0]
-    confirmed = differs(count) and not differs(count - 1) and trials[count - 1] is not None
-    model = pair.other.model
-    before = pieces.needs(model, [found.name], set(pair.shared) - {found.name})[0][:-1]
-    unmatched = tuple(Place(model.origins.get(n.name), f"{n.op} node {n.name}") for n in before)
-    return Location(found, node.name, node.op, pair.origin(found.name), confirmed, alone, unmatched)
+    if alone is False and pair.is_repeatable:
+        # A fault within the tolerance, which later nodes make larger.
+        cause = next((d for d in pair.exposed() if d.max_abs_error or d.problem), found)
+        if cause.name != found.name:
+            return _location(pair, cause, alone=False, drift=found.name)
+    return _location(pair, found, confirmed=confirmed, alone=alone)
 
 
 def locate_against(saved: Feed, graph: Graph, tolerance: Tolerance) -> Location | None:
@@ -100,16 +111,27 @@ def locate_against(saved: Feed, graph: Graph, tolerance: Tolerance) -> Location 
 
 
 def first_exposed(pair: Pair) -> TensorDifference | None:
-    # TensorRT may refuse a graph with so many outputs; bisection needs no suspect.
-    with contextlib.suppress(BuildError, RunError):
-        for start in range(0, len(pair.exposable), _WINDOW):
-            if wrong := pair.wrong(pair.exposable[start : start + _WINDOW]):
-                return wrong[0]
-    return None
+    return next((difference for difference in pair.exposed() if difference.problem), None)
 
 
-def _differs_alone(pair: Pair, name: str) -> bool | None:
-    try:
-        return bool(pair.wrong([name], pair.given([name], set(pair.shared) - {name})))
-    except (BuildError, RunError):
-        return None
+def lone_culprit(pair: Pair, but: str) -> TensorDifference | None:
+    """A node that is wrong by itself. Rounding errors may pass the tolerance well before it."""
+    errors: dict[str, float] = {}
+    jumps = []
+    for difference in pair.exposed():
+        name, error = difference.name, difference.max_rel_error
+        is_unlike = error is None or len({*difference.nan}) > 1 or len({*difference.inf}) > 1
+        errors[name] = 1.0 if is_unlike else min(error or 0.0, 1.0)
+        before = [errors.get(read, 0.0) for read in pieces.reads(pair.tensors[name].inputs[0])]
+        if difference.problem and name != but:
+            jumps.append((errors[name] / max([_NOISE, *before]), difference))
+    steepest = heapq.nlargest(_JUMPS_TRIED, jumps, key=lambda jump: jump[0])
+    return next((found for _, found in steepest if pair.differs_alone(found.name)), None)
+
+
+def _location(pair: Pair, found: TensorDifference, **evidence: Any) -> Location:
+    model = pair.other.model
+    *before, node = pieces.needs(model, [found.name], set(pair.shared) - {found.name})[0]
+    unmatched = tuple(Place(model.origins.get(n.name), f"{n.op} node {n.name}") for n in before)
+    origin = pair.origin(found.name)
+    return Location(found, node.name, node.op, origin, unmatched=unmatched, **evidence)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_graphsurgeon as gs
@@ -13,8 +13,12 @@ from bridge.diagnose import pieces
 from bridge.diagnose.differences import TensorDifference, measure, paired
 from bridge.diagnose.graph import TENSORRT, Graph
 from bridge.diagnose.tensor_files import Feed
+from bridge.errors import BuildError, RunError
 from bridge.options import Tolerance
 from graph_fixes import Model, Origin
+
+# Tensors exposed at a time. All of a large model's would not fit in memory.
+_WINDOW = 512
 
 
 class Pair:
@@ -23,6 +27,9 @@ class Pair:
         self.reference = _renamed(reference, twins or _by_boundary(reference.model, other.model))
         self.other = other
         self.tolerance = tolerance
+        # Equal nodes on equal inputs then give equal bits.
+        self.is_repeatable = bool(twins) and reference.runtime == other.runtime != TENSORRT
+        self._windows: dict[int, list[TensorDifference]] = {}
         theirs, self.tensors = (pieces.computed(g.model) for g in (self.reference, other))
         outputs = [tensor.name for tensor in other.model.graph.outputs]
         # In the graph order of `other`. A sequence is no tensor, and has a type of its own.
@@ -66,14 +73,33 @@ class Pair:
         names = [name for name in self.shared if name in stops and name in used]
         return self.reference.piece(names).run() if names else {}
 
-    def wrong(
+    def measured(
         self, outputs: Sequence[str], given: Feed | None = None, actual: Feed | None = None
     ) -> list[TensorDifference]:
         """Run a piece of both graphs; of the reference alone, if the other's result is at hand."""
         expected = self.reference.piece(outputs, given).run()
         actual = actual or self.other.piece(outputs, given).run()
-        found = (measure(name, expected[name], actual[name], self.tolerance) for name in outputs)
-        return [difference for difference in found if difference.problem]
+        return [measure(name, expected[name], actual[name], self.tolerance) for name in outputs]
+
+    def exposed(self) -> Iterator[TensorDifference]:
+        """Every tensor in graph order, from runs that have many outputs.
+
+        Ends early if TensorRT refuses such a graph.
+        """
+        for start in range(0, len(self.exposable), _WINDOW):
+            try:
+                if start not in self._windows:
+                    self._windows[start] = self.measured(self.exposable[start : start + _WINDOW])
+            except (BuildError, RunError):
+                return
+            yield from self._windows[start]
+
+    def differs_alone(self, name: str) -> bool | None:
+        """Whether a tensor's node differs on the reference's inputs; None if that cannot be run."""
+        try:
+            return not self.measured([name], self.given([name], set(self.shared) - {name}))[0]
+        except (BuildError, RunError):
+            return None
 
     def _is_alike(self, name: str, theirs: dict) -> bool:
         """Two exports number their tensors alike, so one name may stand for two things."""

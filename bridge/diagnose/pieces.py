@@ -63,7 +63,8 @@ def cut(model: Model, outputs: Sequence[str], given: Feed, dynamic: Container[st
     graph.outputs = [tensors[name] for name in outputs]
     graph.inputs = [tensor for tensor in graph.inputs if tensor.name in used]
     for tensor in (tensors[name] for name in given if name in used):
-        values = given[tensor.name].astype(tensor.dtype or given[tensor.name].dtype, copy=False)
+        values = given[tensor.name]
+        values = values if tensor.dtype is None else values.astype(tensor.dtype, copy=False)
         # Its node stays if another of its results is needed.
         node = tensor.inputs[0]
         spare = gs.Variable(model.fresh_name(tensor.name), tensor.dtype, tensor.shape)

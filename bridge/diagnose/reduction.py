@@ -13,7 +13,7 @@ from bridge.diagnose import pieces, reproducer
 from bridge.diagnose.calls import choose_calls
 from bridge.diagnose.comparison import default_tolerance
 from bridge.diagnose.graph import TENSORRT, Graph
-from bridge.diagnose.locate import first_exposed
+from bridge.diagnose.locate import first_exposed, lone_culprit
 from bridge.diagnose.pair import Pair, first_failing
 from bridge.diagnose.subjects import open_subjects, with_counterpart
 from bridge.diagnose.tensor_files import Feed, PathLike
@@ -139,8 +139,12 @@ class _Search:
     def _suspect(self) -> str | None:
         assert self.failure is not None
         if self.failure.kind == MISMATCH:
-            difference = first_exposed(self.pair)
-            return None if difference is None else difference.name
+            if (first := first_exposed(self.pair)) is None:
+                return None
+            culprit = None
+            if self.pair.differs_alone(first.name) is False:
+                culprit = lone_culprit(self.pair, but=first.name)
+            return first.name if culprit is None else culprit.name
         # One line of source may have made several nodes, and the last of them needs the others.
         known, blamed = self.pair.other.model.origins, self.failure.origins[0]
         makers = {name: tensor.inputs[0].name for name, tensor in self.pair.tensors.items()}
@@ -196,7 +200,7 @@ class _Search:
                 frozenset(" ".join(_PARTICULARS.sub("", why).split()[:12]) for why in whys),
                 (*(place.origin for place in error.places), None),
             )
-        wrong = self.pair.wrong(outputs, given, actual)
+        wrong = [d for d in self.pair.measured(outputs, given, actual) if d.problem]
         return _Failure(MISMATCH, f"{wrong[0].name} {wrong[0].problem}.") if wrong else None
 
 

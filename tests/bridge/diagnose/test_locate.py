@@ -7,7 +7,7 @@ import torch
 
 import graphs
 import planted
-from bridge.diagnose import compare, locate
+from bridge.diagnose import compare, locate, reduce
 from bridge.diagnose.pair import first_failing
 
 
@@ -32,6 +32,22 @@ def test_a_slightly_wrong_weight_is_found(good):
     result = compare(good, planted.with_weight(good, "w30", 1.01), per_layer=True)
     assert result.first_difference == "t121"
     assert "model.py:121" in str(result)
+
+
+def test_a_fault_within_the_tolerance_that_later_nodes_enlarge(good):
+    location = compare(good, planted.with_weight(good, "w2", 1.0008), per_layer=True).location
+    assert (location.origin.line, location.alone) == (9, False) and location.drift
+
+
+def test_errors_that_build_up_do_not_hide_a_wrong_node_after_them(good, tmp_path):
+    """As TF32 makes them on a GPU."""
+    faulty = planted.with_op(good, 171, "Sin")
+    for block in range(50):
+        faulty = planted.with_weight(faulty, f"w{block}", 1.0004)
+    location = compare(good, faulty, per_layer=True).location
+    assert (location.origin.line, location.alone) == (171, True)
+    assert int(location.drift.removeprefix("t")) < 171
+    assert [node[0] for node in reduce(good, faulty, output=tmp_path).nodes] == ["Sin"]
 
 
 def test_equal_graphs_have_no_first_difference(good, tmp_path):
