@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 
 import graph_fixes
-from bridge import shapes
+from bridge import shapes, trt
 from bridge.errors import FixError, Place, UsageError, summary
 from bridge.export import Exported
 from bridge.options import Options
 from bridge.report import PassRecord, SourceLine
-from bridge.signature import Signature
+from bridge.shapes import Profile
+from bridge.signature import Limit, Signature
 from graph_fixes import Finding, Model, Pass, Target
+from graph_fixes.padded.outputs import expose_counts
+
+# The room for a size that depends on the data, where neither a shape nor the user bounds it.
+DEFAULT_DATA_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Fixed:
     signature: Signature
     target: Target
     records: list[PassRecord]
+    notes: list[str] = field(default_factory=list)
 
 
 def chosen_passes(options: Options) -> list[Pass]:
@@ -34,9 +40,27 @@ def chosen_passes(options: Options) -> list[Pass]:
     )
 
 
+def target_for(profiles: Sequence[Profile], options: Options) -> Target:
+    size = DEFAULT_DATA_SIZE if options.max_data_size is None else options.max_data_size
+    if isinstance(size, bool) or not isinstance(size, int) or not 0 < size <= shapes.LARGEST_SIZE:
+        raise UsageError(f"max_data_size is {size!r}; give a whole number of 1 or more.")
+    has_plugins = trt.choose(options.library) != trt.RTX
+    return Target(shapes.overall_ranges(profiles), max_data_size=size, has_plugins=has_plugins)
+
+
 def fix(exported: Exported, passes: Sequence[Pass], options: Options) -> Fixed:
+    fixed, findings = repair(exported, passes, options)
+    if findings:
+        raise refusal(findings)
+    return fixed
+
+
+def repair(
+    exported: Exported, passes: Sequence[Pass], options: Options
+) -> tuple[Fixed, list[Finding]]:
+    """The graph as far as the passes mend it, and what TensorRT would still refuse."""
     model = graph_fixes.clone(exported.model)
-    target = Target(shapes.overall_ranges(exported.profiles))
+    target = target_for(exported.profiles, options)
     try:
         applied = graph_fixes.run_passes(model, target, passes)
     except graph_fixes.PassError as error:
@@ -44,15 +68,34 @@ def fix(exported: Exported, passes: Sequence[Pass], options: Options) -> Fixed:
             f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
             f'That is a fault of the pass. Options(skip_passes=["{error.name}"]) leaves it out.',
         ) from error
-    if findings := graph_fixes.lint(model, target):
-        raise refusal(findings)
+    findings = graph_fixes.lint(model, target)
     records = [
         PassRecord(
             entry.name, entry.count, [SourceLine(**asdict(origin)) for origin in entry.origins]
         )
         for entry in applied
     ]
-    return Fixed(model, exported.signature, target, records)
+    signature = _with_counts(exported.signature, model, target.max_data_size or 0)
+    notes = [
+        f"The size made at {limit.place} depends on the data, and no shape bounds it. The engine "
+        f"has room for {limit.most} entries and raises past that; max_data_size sets the room."
+        for limit in signature.limits
+    ]
+    return Fixed(model, signature, target, records, list(dict.fromkeys(notes))), findings
+
+
+def _with_counts(signature: Signature, model: Model, most: int) -> Signature:
+    """Leaves the cutting of padded outputs, and the check of assumed bounds, to the runtime."""
+    counts = expose_counts(model, most)
+    outputs = [replace(o, trims=tuple(counts.trims.get(o.name, ()))) for o in signature.outputs]
+    limits = [
+        Limit(name, most, str(origin or "an unknown line"))
+        for name, origin in counts.limits.items()
+    ]
+    signature = replace(signature, outputs=tuple(outputs), limits=tuple(limits))
+    by_name = {tensor.name: tensor for tensor in model.graph.outputs}
+    model.graph.outputs = [by_name[name] for name in signature.graph_outputs]
+    return signature
 
 
 def refusal(findings: Sequence[Finding]) -> FixError:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +75,7 @@ class Builder:
     def vector(self, *parts: int | Size | gs.Tensor) -> gs.Tensor:
         """Numbers, traced sizes and int64 vectors, joined."""
         plain = [p.number if isinstance(p, Size) and p.number is not None else p for p in parts]
+        plain = [p for p in plain if not isinstance(p, gs.Constant) or p.values.size]
         pieces: list[gs.Tensor] = []
         for are_numbers, run in itertools.groupby(plain, lambda part: isinstance(part, int)):
             if are_numbers:
@@ -111,6 +114,39 @@ class Builder:
         if op == "ReduceSum" or self.model.opset >= 18:
             return self.op(op, tensor, list(axes), keepdims=int(keepdims))
         return self.op(op, tensor, axes=list(axes), keepdims=int(keepdims))
+
+    def product(self, *parts: int | gs.Tensor) -> gs.Tensor:
+        """Of numbers and of int64 vectors of one element."""
+        number = math.prod(part for part in parts if isinstance(part, int))
+        factors = [part for part in parts if not isinstance(part, int)]
+        if number != 1 or not factors:
+            factors.append(self.vector(number))
+        return functools.reduce(lambda left, right: self.op("Mul", left, right), factors)
+
+    def volume(self, tensor: gs.Tensor, start: int = 0, end: int | None = None) -> gs.Tensor:
+        """The number of elements in axes `start:end`."""
+        dims = list(enumerate(tensor.shape))[start:end]
+        return self.product(*(d if isinstance(d, int) else self.size(tensor, a) for a, d in dims))
+
+    def clamp(self, tensor: gs.Tensor, low: Operand, high: Operand) -> gs.Tensor:
+        """`low` wins where the two cross."""
+        return self.op("Max", self.op("Min", tensor, high), low)
+
+    def wrapped(self, indices: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
+        """As int64, with negative indices counted from the end."""
+        indices = self.cast(indices, np.int64)
+        size = self.squeeze(size, 0) if query.rank(indices) == 0 else size
+        return self.op("Where", self.op("Less", indices, 0), self.op("Add", indices, size), indices)
+
+    def positions(self, size: gs.Tensor, axis: int, rank: int) -> gs.Tensor:
+        """`arange(size)`, shaped to broadcast along `axis` of a tensor of `rank`."""
+        return self.unsqueeze(self.arange(size), *range(1, rank - axis % rank))
+
+    def with_spare(self, tensor: gs.Tensor, axis: int, value: float = 0) -> gs.Tensor:
+        """One entry longer on `axis`."""
+        axis %= len(tensor.shape)
+        shape = self.vector(self.shape(tensor, 0, axis), 1, self.shape(tensor, axis + 1))
+        return self.op("Concat", tensor, self.full(shape, value, tensor.dtype), axis=axis)
 
     def arange(self, size: gs.Tensor) -> gs.Tensor:
         """0 to `size`, which is a vector of one element."""

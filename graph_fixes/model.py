@@ -26,6 +26,8 @@ class Model:
     origins: dict[str, Origin] = field(default_factory=dict)
     # By node name: why a pass that matched the node had to leave it.
     declined: dict[str, str] = field(default_factory=dict)
+    # By node name: why the node keeps sizes that depend on the data from being padded.
+    blockers: dict[str, str] = field(default_factory=dict)
     _names: set[str] = field(default_factory=set, repr=False)
     _serial: int = field(default=0, repr=False)
 
@@ -69,6 +71,11 @@ class Model:
         if like is not None and like.name in self.origins:
             self.origins[node.name] = self.origins[like.name]
         return node
+
+    def rename(self, node: gs.Node, stem: str) -> None:
+        old, node.name = node.name, self.fresh_name(stem)
+        if old in self.origins:
+            self.origins[node.name] = self.origins[old]
 
     def remove_dead_nodes(self) -> None:
         self.graph.cleanup()

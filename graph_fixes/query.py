@@ -16,6 +16,8 @@ HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
 FLOAT_TYPES = (*HALF_TYPES, np.dtype(np.float32), np.dtype(np.float64))
 # How ONNX's shape inference, and ours, begin the name of a size that they cannot express.
 UNKNOWN_SIZE = "unk__"
+# How the names begin of the nodes that cut a padded output, and that check an assumed bound.
+TRIM, LIMIT = "bounded_trim", "bounded_limit"
 
 UNARY = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor "
@@ -27,6 +29,9 @@ BROADCASTING = frozenset(
     "LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor".split()
 )
 ELEMENTWISE = UNARY | BROADCASTING | {"Clip"}
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
+)
 RANDOM = frozenset(
     "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform "
     "RandomUniformLike".split()
@@ -100,6 +105,41 @@ def onnx_type(dtype: np.typing.DTypeLike) -> int:
 
 def has_subgraphs(node: gs.Node) -> bool:
     return any(isinstance(value, gs.Graph) for value in node.attrs.values())
+
+
+def captured(node: gs.Node) -> list[gs.Tensor]:
+    """What the node's subgraphs read from outside themselves."""
+    found: dict[str, gs.Tensor] = {}
+    for graph in (value for value in node.attrs.values() if isinstance(value, gs.Graph)):
+        own = {t.name for t in graph.inputs} | {t.name for n in graph.nodes for t in n.outputs}
+        read = [t for inner in graph.nodes for t in (*operands(inner), *captured(inner))]
+        found.update({t.name: t for t in (*read, *graph.outputs) if t.name not in own})
+    return list(found.values())
+
+
+def reduced_axes(node: gs.Node) -> list[int] | None:
+    """The axes of a Reduce node, from 0; None where they or the rank are not known."""
+    count = rank(node.inputs[0])
+    given = node.attrs.get("axes", []) if operand(node, 1) is None else integers(node.inputs[1])
+    if count is None or given is None:
+        return None
+    if isinstance(given, list) and given and count:
+        return sorted(axis % count for axis in given)
+    return [] if node.attrs.get("noop_with_empty_axes") else list(range(count))
+
+
+def extreme(dtype: np.dtype, *, largest: bool) -> float:
+    """The value that no other of its type lies beyond."""
+    if dtype in FLOAT_TYPES:
+        return np.inf if largest else -np.inf
+    if dtype == np.bool_:
+        return largest
+    return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
+
+
+def is_marker(node: gs.Node) -> bool:
+    """A node that later stages find by its name, and that no rule may replace."""
+    return node.name.startswith((TRIM, LIMIT))
 
 
 def node_proto(node: gs.Node) -> onnx.NodeProto:

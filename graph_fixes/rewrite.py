@@ -54,6 +54,12 @@ class Rewriter(Builder):
     def is_used(self, tensor: gs.Tensor) -> bool:
         return bool(tensor.outputs) or self.is_output(tensor)
 
+    def adopt(self, node: gs.Node) -> None:
+        """Take over a node of another graph. It keeps its origin if it has one."""
+        if origin := self.model.origins.get(self.anchor.name):
+            self.model.origins.setdefault(node.name, origin)
+        self.nodes.append(node)
+
     def decline(self, reason: str) -> Replacement:
         """Leave a node that matched. The reason is shown if TensorRT cannot take the node."""
         self.model.declined[self.anchor.name] = reason
@@ -118,7 +124,7 @@ def _sweep(graph: gs.Graph, ops: frozenset[str], function: Rule, sweep: Sweep) -
     nodes: list[gs.Node] = []
     changes: Changes = []
     for node in graph.nodes:
-        if (ops and node.op not in ops) or not query.is_standard(node):
+        if (ops and node.op not in ops) or not query.is_standard(node) or query.is_marker(node):
             nodes.append(node)
             continue
         edit = Rewriter(sweep, node)

@@ -91,6 +91,8 @@ class _Tracer:
             return None
         if node.op == "Concat":
             return [size for part in parts for size in part]
+        if node.op in ("Max", "Min") and len(parts) != 2:
+            return None
         length = max(map(len, parts))
         parts = [part * length if len(part) == 1 else part for part in parts]
         return list(map(_ELEMENTWISE[node.op], *parts))
@@ -148,6 +150,8 @@ _ELEMENTWISE: dict[str, Callable[..., Size]] = {
     "Add": _arithmetic(operator.add, keeps_sign=True),
     "Mul": _arithmetic(operator.mul, keeps_sign=True),
     "Sub": _arithmetic(operator.sub, keeps_sign=False),
+    "Max": _arithmetic(max, keeps_sign=True),
+    "Min": _arithmetic(min, keeps_sign=True),
     "Div": _quotient,
     "Equal": _equal,
     "Where": _where,

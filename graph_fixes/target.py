@@ -17,6 +17,10 @@ class Target:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # TensorRT's TopK builds for k up to this.
     topk_limit: int = 3840
+    # The room for a size that depends on the data and that no shape bounds. None leaves it be.
+    max_data_size: int | None = None
+    # TensorRT 10 and 11 have plugins, which may supply any operator. TensorRT-RTX has none.
+    has_plugins: bool = False
 
     def bounds(self, dim: Dim) -> tuple[int, int] | None:
         """The lowest and highest value of a dimension such as 7, "seq" or "2*seq + 1"."""

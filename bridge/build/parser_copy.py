@@ -15,7 +15,16 @@ def _attention(node: ir.Node) -> None:
     node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))
 
 
-_RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {"Attention": _attention}
+def _grid_sample(node: ir.Node) -> None:
+    # TensorRT knows the modes by their names before opset 20. The pass grid_sample mends "linear".
+    if node.attributes.get_string("mode") == "cubic":
+        node.attributes.add(ir.AttrString("mode", "bicubic"))
+
+
+_RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
+    "Attention": _attention,
+    "GridSample": _grid_sample,
+}
 
 
 def write_parser_copy(graph: Path, copy: Path) -> dict[str, Origin]:

@@ -1,15 +1,32 @@
 """The passes, in the order in which they run."""
 
+from graph_fixes.passes.attention_forms import attention_forms
+from graph_fixes.passes.bit_operations import bit_operations
 from graph_fixes.passes.boolean_index_put import boolean_index_put
+from graph_fixes.passes.boolean_math import boolean_math
+from graph_fixes.passes.bounded_sizes import bounded_sizes
+from graph_fixes.passes.branches import branches
 from graph_fixes.passes.common_nodes import common_nodes
 from graph_fixes.passes.fold_constants import fold_constants
+from graph_fixes.passes.fourier import fourier
+from graph_fixes.passes.function_bodies import function_bodies
+from graph_fixes.passes.grid_sample import grid_sample
+from graph_fixes.passes.implied_axes import implied_axes
+from graph_fixes.passes.integer_math import integer_math
 from graph_fixes.passes.long_sort import long_sort
+from graph_fixes.passes.low_ranks import low_ranks
 from graph_fixes.passes.lstm_weights import lstm_weights
+from graph_fixes.passes.narrow_types import narrow_types
 from graph_fixes.passes.no_ops import no_ops
+from graph_fixes.passes.recurrent_layout import recurrent_layout
 from graph_fixes.passes.reshape_wildcard import reshape_wildcard
+from graph_fixes.passes.scatter_reductions import scatter_reductions
+from graph_fixes.passes.selections import selections
 from graph_fixes.passes.sequences import sequences
+from graph_fixes.passes.sort_nan import sort_nan
 from graph_fixes.passes.speed import SPEED_PASSES
 from graph_fixes.passes.symbolic_expand import symbolic_expand
+from graph_fixes.passes.volume_sample import volume_sample
 
 PASSES = (
     # Tidying comes first, so that the patterns below see each graph in one spelling.
@@ -18,10 +35,29 @@ PASSES = (
     lstm_weights,
     common_nodes,
     fold_constants,
-    # What TensorRT refuses or gets wrong.
+    # Operators that TensorRT refuses or gets wrong, spelled with others.
+    implied_axes,
+    branches,
+    recurrent_layout,
+    attention_forms,
+    function_bodies,
+    volume_sample,
+    grid_sample,
+    fourier,
+    # Sizes that depend on the data. Padding gives the scatters and sorts below their bounds.
+    selections,
     boolean_index_put,
+    bounded_sizes,
     symbolic_expand,
     reshape_wildcard,
+    scatter_reductions,
+    # Types and ranks, also of the nodes made above.
+    bit_operations,
+    narrow_types,
+    boolean_math,
+    integer_math,
+    low_ranks,
+    sort_nan,
     long_sort,
     *SPEED_PASSES,
 )

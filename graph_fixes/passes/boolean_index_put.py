@@ -44,10 +44,6 @@ def boolean_index_put(node: gs.Node, edit: Rewriter) -> Replacement:
     if combine := _COMBINE.get(node.attrs.get("reduction", "none")):
         dense = edit.op(combine, data, dense)
     mask = edit.unsqueeze(edit.cast(write.mask, np.bool_), *range(-write.trailing, 0))
-    if data.dtype == np.bool_:  # onnxruntime has no Where for booleans.
-        return edit.op(
-            "Or", edit.op("And", mask, dense), edit.op("And", edit.op("Not", mask), data)
-        )
     return edit.op("Where", mask, dense, data)
 
 

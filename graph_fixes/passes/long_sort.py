@@ -17,7 +17,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from graph_fixes import query
+from graph_fixes import bounds, query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 from graph_fixes.sizes import sizes
 
@@ -28,10 +28,10 @@ def long_sort(node: gs.Node, edit: Rewriter) -> Replacement:
     if data.shape is None or data.dtype is None:
         return None
     axis, limit = node.attrs.get("axis", -1) % len(data.shape), edit.target.topk_limit
-    longest = edit.target.upper_bound(data.shape[axis])
+    longest = bounds.longest(data, axis, edit.target)
     wanted = sizes(k)
-    most = (edit.target.upper_bound(wanted[0].dim) if wanted else None) or longest
-    if most is None or most <= limit:
+    known = [longest, bounds.largest(wanted[0], edit.target) if wanted else None]
+    if min((most for most in known if most is not None), default=0) <= limit:
         return None
     if longest is None:
         return edit.decline("the length of the sorted axis has no known bound")
@@ -54,14 +54,8 @@ def _argsort(
     length, leading = edit.size(rows, -1), edit.shape(rows, 0, -1)
     run = edit.op("Div", edit.op("Add", length, runs - 1), runs)
     padded_length = edit.op("Mul", run, runs)
-    is_float = rows.dtype in query.FLOAT_TYPES
-    low, high = (
-        (-np.inf, np.inf) if is_float else (np.iinfo(rows.dtype).min, np.iinfo(rows.dtype).max)
-    )
-    if is_float:  # PyTorch sorts NaN as the largest value.
-        rows = edit.op("Where", edit.op("IsNaN", rows), high, rows)
     padding_shape = edit.vector(leading, edit.op("Sub", padded_length, length))
-    padding = edit.full(padding_shape, low if largest else high, rows.dtype)
+    padding = edit.full(padding_shape, query.extreme(rows.dtype, largest=not largest), rows.dtype)
     keys = edit.reshape(edit.op("Concat", rows, padding, axis=-1), -1, runs, run)
     keys, order = edit.ops("TopK", 2, keys, run, axis=-1, largest=int(largest))
     starts = edit.op("Mul", edit.const(np.arange(runs, dtype=np.int64)[:, None]), run)
