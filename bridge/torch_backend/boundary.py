@@ -27,7 +27,7 @@ class Boundary:
     ) -> None:
         """`baked` and `written` are positions among the segment's inputs."""
         self.segment, self.baked, self.written = segment, sorted(baked), list(written)
-        self._space = space
+        self.space = space
         self.inputs: list[Any] = [infos[node] for node in segment.inputs]
         self.outputs: list[Any] = [infos[node] for node in segment.outputs]
         is_tensor = [isinstance(info, TensorInfo) for info in self.inputs]
@@ -90,9 +90,10 @@ class Boundary:
         return results
 
     def _dim(self, size: sympy.Expr, index: int, axis: int | None) -> Dim:
+        size = size.xreplace(self.space.ties)
         if size.is_Integer:
             return int(size)
-        if self._space.knows([size]) and (text := spelled(size)):
+        if self.space.knows([size]) and (text := spelled(size)):
             return shapes.canonical(text)
         name = self._own_names.setdefault(size, f"size{len(self._own_names)}")
         self._read_off.setdefault(name, (index, axis))
@@ -109,7 +110,7 @@ class Boundary:
             if (
                 (base.storage, base.dtype) == (view.storage, view.dtype)
                 and (at < len(self.inputs) or is_whole)
-                and (_is_same(base, view) or names_of(layout) <= self._space.positions.keys())
+                and (_is_same(base, view) or names_of(layout) <= self.space.positions.keys())
             ):
                 return at
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from bridge import shapes
 from bridge.shapes import Profile, Sizes
+from bridge.torch_backend import ties
 from bridge.torch_backend.values import Info, TensorInfo
 
 # Where nothing bounds a size, it gets room to double. It gets more, up to this size,
@@ -72,6 +74,7 @@ class SizeSpace:
         self.positions = {node.expr.name: index for index, node in symbols.items()}
         self._bounds: dict[str, tuple[int, int | None]] = {}
         self._guards: set[sympy.Expr] = set()
+        self.ties: ties.Ties = {}
         for node in symbols.values():
             span = node.shape_env.var_to_range[node.expr]
             is_bounded = span.upper.is_Integer and span.upper <= LONGEST_CARRIER
@@ -86,6 +89,25 @@ class SizeSpace:
     def knows(self, expressions: Iterable[sympy.Expr]) -> bool:
         """Whether they follow from the graph's arguments, and not from its data."""
         return names_of(expressions) <= self.positions.keys()
+
+    def tied(self, tensors: Iterable[TensorInfo], calls: Sequence[Sizes]) -> SizeSpace:
+        """The part of it in which sizes keep to each other as they have in `calls`."""
+        likely = [
+            zero
+            for zero in ties.likely(tensors, calls)
+            if len({self._bounds[name][1] for name in names_of([zero])}) == 1
+        ]
+        part = copy.copy(self)
+        part.ties = ties.solve([*likely, *ties.required(self._guards)], calls[-1])
+        limits = [
+            size <= high for size in part.ties if (high := self._bounds[size.name][1]) is not None
+        ]
+        part._guards = {guard.xreplace(part.ties) for guard in [*self._guards, *limits]}
+        part._counts = [count.xreplace(part.ties) for count in self._counts]
+        return part
+
+    def keeps_ties(self, sizes: Sizes) -> bool:
+        return all(sizes[size.name] == evaluate(tie, sizes) for size, tie in self.ties.items())
 
     def guess(self, sizes: Sizes, names: Sequence[str], before: Sequence[Profile]) -> Profile:
         """Ranges for `names` that hold this call, the earlier ranges, and room to grow."""

@@ -33,6 +33,8 @@ from bridge.torch_backend.variant import ConversionFailed, Variant
 
 # A parameter that has been rewritten more often than this is passed in, and no longer baked in.
 _MOST_REWRITES = 2
+# Where no range of sizes converts, engines for one size each stand in, up to this many.
+_MOST_EXACT_ENGINES = 4
 # torch.export is not thread-safe.
 _converting = threading.RLock()
 
@@ -55,6 +57,8 @@ class Stage:
         self._in_torch = in_torch
         self._parts: list[Stage] = []
         self._variants: list[Variant] = []
+        # The sizes of the calls that needed a new engine.
+        self._calls: list[Sizes] = []
         # Input position -> how often it has changed under an engine that had it baked in.
         self._changes: collections.Counter[int] = collections.Counter()
 
@@ -93,21 +97,25 @@ class Stage:
             return
         own = [v for v in self._variants if not v.is_for_other_parameters(values)]
         self._changes.update({index for variant in own for index in variant.changed(values)})
-        if (boundary := self._boundary(values, rehearsal.written)) is None:
+        if (boundary := self._boundary(values, sizes, rehearsal.written)) is None:
             self._in_torch = True
             return
+        all_sizes = boundary.sizes(values, sizes)
         try:
-            new = self._convert(boundary, values, boundary.sizes(values, sizes), own)
+            new = self._convert(boundary, values, all_sizes, own)
         except ConversionFailed as failure:
             self._split(failure, values, sizes)
             return
         self._variants = [new] + [
             old
             for old in self._variants
-            if not old.has_lost_its_weights() and not (old in own and _replaces(new, old, values))
+            if not old.has_lost_its_weights()
+            and not (old in own and _replaces(new, old, values, all_sizes))
         ]
 
-    def _boundary(self, values: Sequence[Any], written: Sequence[int]) -> Boundary | None:
+    def _boundary(
+        self, values: Sequence[Any], sizes: Sizes, written: Sequence[int]
+    ) -> Boundary | None:
         """None where an engine would have nothing to do, or could not be handed its inputs."""
         segment, infos = self._segment, self._context.infos
         if any(infos[node] is None for node in [*segment.inputs, *segment.outputs]):
@@ -117,7 +125,10 @@ class Stage:
         if any(storages[tensors[i].untyped_storage().data_ptr()] > 1 for i in written):
             return None
         baked = [i for i, t in tensors.items() if i not in written and self._can_bake(i, t)]
-        boundary = Boundary(segment, infos, self._context.space, baked, written)
+        self._calls.append(sizes)
+        shaped = [info for node in segment.inputs if isinstance(info := infos[node], TensorInfo)]
+        space = self._context.space.tied(shaped, self._calls)
+        boundary = Boundary(segment, infos, space, baked, written)
         return boundary if boundary.passed and (boundary.computed or written) else None
 
     def _can_bake(self, index: int, tensor: torch.Tensor) -> bool:
@@ -139,7 +150,8 @@ class Stage:
             return Variant(boundary, values, sizes, profiles, context.settings, context.declared)
         except ConversionFailed as failure:
             is_operator = isinstance(failure.error, ExportError | FixError) and failure.error.places
-            if profiles == [exact] or (is_operator and not context.settings.strict):
+            is_hopeless = profiles == [exact] or len(earlier) >= _MOST_EXACT_ENGINES
+            if is_hopeless or (is_operator and not context.settings.strict):
                 raise
         # The range was a guess, and the model may not work all over it.
         return Variant(boundary, values, sizes, [exact], context.settings, context.declared)
@@ -147,7 +159,7 @@ class Stage:
     def _profiles(
         self, boundary: Boundary, sizes: Sizes, earlier: Sequence[Variant]
     ) -> list[Profile]:
-        space = self._context.space
+        space = boundary.space
         unfit = [name for name in boundary.carried if not 0 < sizes[name] <= LONGEST_CARRIER]
         free = [name for name in boundary.names if name not in unfit]
         before = [
@@ -212,7 +224,7 @@ class Stage:
 
     def _fails(self, values: Sequence[Any], sizes: Sizes) -> bool:
         try:
-            if boundary := self._boundary(values, rehearse(self._segment, values).written):
+            if boundary := self._boundary(values, sizes, rehearse(self._segment, values).written):
                 self._convert(boundary, values, boundary.sizes(values, sizes), [])
         except ConversionFailed:
             return True
@@ -234,7 +246,7 @@ class Stage:
         self._variants = []
 
 
-def _replaces(new: Variant, old: Variant, values: Sequence[Any]) -> bool:
-    corners = (point for profile in old.profiles for point in profile.points())
-    is_covered = new.boundary.names == old.boundary.names and all(map(new.holds, corners))
+def _replaces(new: Variant, old: Variant, values: Sequence[Any], sizes: Sizes) -> bool:
+    corners = (sizes | point for profile in old.profiles for point in profile.points())
+    is_covered = all(any(p.holds(corner) for p in new.profiles) for corner in corners)
     return is_covered or bool(old.changed(values))

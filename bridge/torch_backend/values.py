@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.multiprocessing.reductions import StorageWeakRef
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class TensorInfo:
     dtype: torch.dtype
     device: torch.device
     # Equal for tensors that share memory.
-    storage: StorageWeakRef
+    storage: int
     # The axes from outermost to innermost in memory, if the tensor has no gaps or overlaps.
     order: tuple[int, ...] | None
     is_view: bool
@@ -56,7 +55,7 @@ def describe(node: torch.fx.Node) -> Info:
         _expression(value.storage_offset()),
         value.dtype,
         value.device,
-        StorageWeakRef(value.untyped_storage()),
+        value.untyped_storage()._cdata,
         _order(value),
         value._is_view(),
         value.requires_grad,

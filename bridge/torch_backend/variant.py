@@ -15,6 +15,7 @@ from bridge.shapes import Profile, Sizes
 from bridge.torch_backend.boundary import Boundary, SegmentModel, is_float_argument
 from bridge.torch_backend.declared import Declared
 from bridge.torch_backend.settings import Settings
+from bridge.torch_backend.sizes import evaluate
 
 LIVE_ENGINES: weakref.WeakKeyDictionary[Engine, None] = weakref.WeakKeyDictionary()
 
@@ -54,7 +55,9 @@ class Variant:
         ]
 
         def make_inputs(**wanted: int) -> dict[str, Any]:
-            made = declared.made_inputs(sizes | wanted)
+            point = sizes | wanted
+            tied = {size.name: evaluate(tie, point) for size, tie in boundary.space.ties.items()}
+            made = declared.made_inputs(point | tied)
             return {
                 f"inputs_{position}": boundary.inputs[index].to_memory_order(made[node])
                 for position, index in enumerate(boundary.passed)
@@ -84,7 +87,8 @@ class Variant:
         return self.boundary.finish(flat, values, sizes)
 
     def holds(self, sizes: Sizes) -> bool:
-        return any(profile.holds(sizes) for profile in self.profiles)
+        is_inside = any(profile.holds(sizes) for profile in self.profiles)
+        return is_inside and self.boundary.space.keeps_ties(sizes)
 
     def changed(self, values: Sequence[Any]) -> list[int]:
         """The positions of baked inputs that are no longer what the engine was built with."""
