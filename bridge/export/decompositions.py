@@ -17,8 +17,8 @@ from bridge.export.operators import FAMILIES
 from bridge.export.operators.axes import packed_tight
 from bridge.export.operators.rules import Rule, UnsupportedError, aten
 
-# What a rule could not do, with the metadata of the node that it was given.
-Refused = list[tuple[dict[str, Any], UnsupportedError]]
+# What a rule could not do, by operator and the call's stack trace.
+Refused = dict[tuple[Any, str | None], UnsupportedError]
 
 
 def registry(opset: int) -> ONNXRegistry:
@@ -38,18 +38,18 @@ def decompositions(opset: int, refused: Refused) -> dict[Any, Rule]:
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
     for family in reversed(FAMILIES):
         for target, rule in family.decompositions.items():
-            table[target] = _tried_first(rule, table.get(target), refused)
+            table[target] = _tried_first(target, rule, table.get(target), refused)
     table[aten.scaled_dot_product_attention.default] = functools.partial(attention, opset)
     return table
 
 
-def _tried_first(rule: Rule, otherwise: Rule | None, refused: Refused) -> Rule:
+def _tried_first(target: Any, rule: Rule, otherwise: Rule | None, refused: Refused) -> Rule:
     def decompose(*args: Any, **kwargs: Any) -> Any:
         try:
             result = rule(*args, **kwargs)
         except UnsupportedError as error:
             # The operator stays, so that the export goes on to find the other refusals.
-            refused.append((dict(torch.fx.traceback.get_current_meta()), error))
+            refused[target, torch.fx.traceback.get_current_meta().get("stack_trace")] = error
             return NotImplemented
         if result is NotImplemented:
             return otherwise(*args, **kwargs) if otherwise else result

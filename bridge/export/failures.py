@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bridge.errors import ExportError, Place, summary
@@ -15,20 +15,33 @@ from bridge.export.operators.rules import UnsupportedError
 from graph_fixes import Origin
 from graph_fixes.origin import is_user_file
 
+UNTRANSLATABLE = "The model uses operators that cannot be exported."
+
+_NEEDS_VALUE = (GuardOnDataDependentSymNode, DataDependentOutputException)
+
 
 def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     chain = list(_causes(error))
     origin = _origin(chain, model)
     if isinstance(chain[-1], UnsupportedError):
         place = Place(origin, chain[-1].why, chain[-1].advice)
-        return ExportError("The model uses operators that cannot be exported.", places=[place])
-    needs_value = (GuardOnDataDependentSymNode, DataDependentOutputException)
-    if any(isinstance(cause, needs_value) for cause in chain):
+        return ExportError(UNTRANSLATABLE, places=[place])
+    if any(isinstance(cause, _NEEDS_VALUE) for cause in chain):
         why = "Python needs a tensor's value here, but a traced model has shapes alone."
         advice = "compute both sides and choose with torch.where, or use torch.cond."
+        if any("specialized integer" in str(cause) for cause in chain):
+            advice = "run a fixed number of steps, or keep the whole tensor, and mask the rest."
         return ExportError(
             "The model's control flow depends on its data.", places=[Place(origin, why, advice)]
         )
+    if any(isinstance(cause, DynamicOutputShapeException) for cause in chain):
+        why = f"{chain[-1]} gives a result whose shape torch cannot trace."
+        advice = "write it with other operators, or compute it outside the model."
+        return ExportError(UNTRANSLATABLE, places=[Place(origin, why, advice)])
+    if any(".numpy() is not supported" in str(cause) for cause in chain):
+        why = "The tensor leaves torch for NumPy, where tracing cannot follow."
+        advice = "do the same with torch's operators, or outside the model."
+        return ExportError("The model computes outside torch.", places=[Place(origin, why, advice)])
     return ExportError(
         "The model could not be exported.",
         "Rewrite that line with other operators. torch's whole trace is this error's __cause__.",

@@ -12,6 +12,7 @@ from torch.onnx._internal.exporter import _dispatching
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from bridge.errors import Place
+from bridge.export.decompositions import Refused
 from graph_fixes import Origin
 
 _OUTSIDE = "compute it outside the model, and pass the result in as an argument."
@@ -41,12 +42,19 @@ _REASONS = (
 )
 
 
-def untranslatable(module: torch.fx.GraphModule, registry: ONNXRegistry) -> Iterator[Place]:
+def untranslatable(
+    module: torch.fx.GraphModule, registry: ONNXRegistry, refused: Refused
+) -> Iterator[Place]:
     for node in calls(module):
         name = operator_name(node)
-        if _is_random(node):
+        if error := refused.get((node.target, node.stack_trace)):
+            yield Place(origin_of(node.meta), error.why, error.advice)
+        elif _is_random(node):
             why = f"{name} draws random numbers, so no engine could be checked against the model."
-            yield Place(origin_of(node.meta), why, "pass the random tensor in as an argument.")
+            advice = "pass the random tensor in as an argument."
+            if "dropout" in name:
+                advice = "give dropout training=self.training."
+            yield Place(origin_of(node.meta), why, advice)
         elif not _has_translation(node, registry):
             _, why, advice = next(row for row in _REASONS if re.match(row[0], name))
             if registry.is_registered(node.target):

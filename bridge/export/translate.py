@@ -17,6 +17,7 @@ import graph_fixes
 from bridge.errors import ExportError, Place, summary
 from bridge.export import refusals
 from bridge.export.decompositions import Refused, decompositions, loosen_views, registry
+from bridge.export.failures import UNTRANSLATABLE
 from bridge.export.tracing import MODEL_ATTRIBUTE
 from graph_fixes import Model, Origin
 
@@ -33,7 +34,7 @@ def translate(
     first operator that it lacks, and builds its registry anew for each call. Its optimiser is left
     out: that takes longer than all our passes, and loses source lines.
     """
-    refused: Refused = []
+    refused: Refused = {}
     program = _decomposed(program, decompositions(opset, refused))
     if changed := program.graph_signature.buffers_to_mutate.values():
         raise ExportError(
@@ -64,16 +65,13 @@ def _decomposed(
 
 
 def _translated(program: torch.export.ExportedProgram, opset: int, refused: Refused) -> ir.Model:
-    places = [Place(refusals.origin_of(meta), no.why, no.advice) for meta, no in refused]
-    explained = {place.origin for place in places}
-    found = refusals.untranslatable(program.graph_module, registry(opset))
-    places += [place for place in found if place.origin not in explained]
+    places = list(refusals.untranslatable(program.graph_module, registry(opset), refused))
     try:
         model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
     except torch.onnx.OnnxExporterError as error:
         raise _refusal(places or [_failed_place(program, error)]) from error
     if places:
-        raise _refusal(places) from next((error for _, error in refused), None)
+        raise _refusal(places) from next(iter(refused.values()), None)
     return model
 
 
@@ -92,13 +90,18 @@ def _failed_place(program: torch.export.ExportedProgram, error: BaseException) -
 
 
 def _refusal(places: list[Place]) -> ExportError:
-    return ExportError(
-        "The model uses operators that cannot be exported.",
-        places=[
-            dataclasses.replace(place, origin=place.origin and user_origin(place.origin))
-            for place in places
-        ],
-    )
+    """One entry for each line and reason, however many layers run that line."""
+    alike: dict[Place, dict[Origin | None, None]] = {}
+    for place in places:
+        origin = place.origin and user_origin(place.origin)
+        line = origin and dataclasses.replace(origin, module="")
+        alike.setdefault(dataclasses.replace(place, origin=line), {})[origin] = None
+    listed = []
+    for place, (first, *others) in alike.items():
+        also = f" The same holds in {len(others)} other modules." if len(others) > 1 else ""
+        also = f" The same holds at {others[0]}." if len(others) == 1 else also
+        listed.append(Place(first, place.why + also, place.advice))
+    return ExportError(UNTRANSLATABLE, places=listed)
 
 
 def module_path(path: str) -> str:

@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.operators.axes import Size, along, floating, is_one, packed_tight, per_axis, positions
+from bridge.export.operators.axes import (
+    Size,
+    along,
+    floating,
+    is_one,
+    packed_tight,
+    per_axis,
+    positions,
+)
 from bridge.export.operators.rules import Rule, Rules, aten
 from bridge.export.operators.windows import window_places, windows
 
@@ -29,7 +37,10 @@ def _adaptive_places(x: Tensor, length: Size, count: Size) -> Tensor:
 def _sliding_places(
     x: Tensor, rank: int, ceil_mode: bool, kernel: Any, stride: Any, padding: Any, dilation: Any
 ) -> list[Tensor]:
-    settings = (per_axis(values, rank) for values in (kernel, kernel if stride in (None, (), []) else stride, padding, dilation))
+    settings = (
+        per_axis(values, rank)
+        for values in (kernel, kernel if stride in (None, (), []) else stride, padding, dilation)
+    )
     found = []
     for length, size, step, pad, gap in zip(x.shape[-rank:], *settings, strict=True):
         last = length + 2 * pad - gap * (size - 1) - 1
@@ -117,7 +128,13 @@ def _avg_pool(
 
 
 def _with_dynamic_kernel(
-    pool: Rule, rank: int, input: Tensor, kernel_size: Any, stride: Any = (), *args: Any, **kwargs: Any
+    pool: Rule,
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """torch takes a kernel for a constant, and models pool with `x.shape[2:]`."""
     kernel, returns_indices = per_axis(kernel_size, rank), kwargs.pop("return_indices", False)

@@ -19,6 +19,8 @@ RULES = Rules()
 RULES.distrusts(
     aten.cross_entropy_loss.default, aten.nll_loss.default, aten.nll_loss_forward.default
 )
+# TensorRT's layer norm does not return the statistics. nn.LayerNorm does not come this way.
+RULES.distrusts(aten.native_layer_norm.default)
 
 
 def _over_all_axes(operator: Any) -> None:

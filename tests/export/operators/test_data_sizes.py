@@ -1,4 +1,5 @@
 import torch
+
 from operator_checks import check
 
 

@@ -2,8 +2,9 @@ import math
 
 import torch
 import torch.nn.functional as F
-from operator_checks import check
 from torch import special
+
+from operator_checks import check
 
 
 def test_special_functions():

@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+
 from operator_checks import check
 
 AXES = ({0: "batch", 2: "h", 3: "w"},)

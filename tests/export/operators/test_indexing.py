@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+
 from operator_checks import check, written
 
 ALL = slice(None)

@@ -1,6 +1,7 @@
 import torch
-from operator_checks import check
 from torch import linalg
+
+from operator_checks import check
 
 
 def check_matrices(**functions):

@@ -1,6 +1,7 @@
 import math
 
 import torch
+
 from operator_checks import check
 
 AXES, RANGES = ({0: "rows", 1: "n"},), {"rows": (1, 3, 4), "n": (2, 7, 40)}

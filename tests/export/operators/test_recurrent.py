@@ -1,11 +1,11 @@
 import pytest
 import torch
-from operator_checks import check
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import bridge
 from models import convert
+from operator_checks import check
 
 RANGES = {"batch": (1, 3, 5), "seq": (1, 6, 11)}
 

@@ -1,15 +1,17 @@
 import pytest
 import torch
-from operator_checks import check
 from torch import fft
 
 import bridge
 from models import convert
+from operator_checks import check
 
 
 def check_signals(**functions):
     ranges = {"batch": (1, 2, 3), "n": (20, 33, 64)}
-    check(lambda batch, n: (torch.randn(batch, n, 6),), ({0: "batch", 1: "n"},), ranges, **functions)
+    check(
+        lambda batch, n: (torch.randn(batch, n, 6),), ({0: "batch", 1: "n"},), ranges, **functions
+    )
 
 
 def as_complex(x):

@@ -1,0 +1,64 @@
+"""Spells small float32 matrix products as sums, on the parser's copy of the graph.
+
+TensorRT-RTX rounds a product's operands to 10 bits (TF32), whatever its flags say. That moves a
+point at coordinate 1000 by half a unit. Where a product is small, tensor cores gain nothing.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+# Sums this short are as fast at any size: transforms of points and colours.
+_SHORT_SUM = 4
+# With fixed shapes, this many multiplications take no longer than launching a kernel.
+_MOST_MULTIPLICATIONS = 2**17
+
+
+def spell_out_small_products(model: ir.Model) -> None:
+    for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
+        if node.domain == "" and node.op_type in ("MatMul", "Gemm") and _is_small(node):
+            _replace(node)
+
+
+def _is_small(node: ir.Node) -> bool:
+    a, b, result = *node.inputs[:2], node.outputs[0]
+    if not (a and b and a.shape and b.shape) or a.dtype != ir.DataType.FLOAT:
+        return False
+    if a.shape.rank() < 2 or b.shape.rank() < 2 or result.shape is None:
+        return False
+    length = a.shape[0 if node.attributes.get_int("transA") else -1]
+    if not isinstance(length, int) or length == 0:
+        return False
+    count = math.prod(result.shape.numpy()) if result.shape.is_static() else math.inf
+    return length <= _SHORT_SUM or count * length <= _MOST_MULTIPLICATIONS
+
+
+def _replace(node: ir.Node) -> None:
+    made: list[ir.Node] = []
+
+    def op(op_type: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
+        name = f"{node.outputs[0].name}_{op_type.lower()}_{len(made)}"
+        made.append(ir.node(op_type, inputs, attributes, name=name))  # type: ignore[arg-type]
+        made[-1].metadata_props.update(node.metadata_props)
+        made[-1].outputs[0].name = name
+        return made[-1].outputs[0]
+
+    def axis(number: int) -> ir.Value:
+        return op("Constant", value=ir.tensor([number], ir.DataType.INT64))
+
+    def scaled(value: ir.Value, factor: str) -> ir.Value:
+        number = node.attributes.get_float(factor, 1.0)
+        return value if number == 1 else op("Mul", value, op("Constant", value_float=number))
+
+    a, b = (
+        op("Transpose", value, perm=[1, 0]) if node.attributes.get_int(flag) else value
+        for value, flag in zip(node.inputs, ("transA", "transB"), strict=False)
+    )
+    terms = op("Mul", op("Unsqueeze", a, axis(-1)), op("Unsqueeze", b, axis(-3)))
+    result = scaled(op("ReduceSum", terms, axis(-2), keepdims=0), "alpha")
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        result = op("Add", result, scaled(node.inputs[2], "beta"))
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], made, node.outputs, [result])

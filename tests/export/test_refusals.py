@@ -1,0 +1,109 @@
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import bridge
+from models import assert_matches, convert
+
+
+@torch.library.custom_op("refusal_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def helper(x):
+    return torch.linalg.eigvalsh(x)
+
+
+class Head(nn.Module):
+    def forward(self, x):
+        values = helper(x)
+        noisy = values + torch.randn_like(values)
+        return twice(noisy), torch.linalg.inv(x)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Head(), Head()])
+
+    def forward(self, x):
+        return self.blocks[1](x)
+
+
+def line_of(text):
+    lines = inspect.getsource(inspect.getmodule(helper)).splitlines()
+    return next(number for number, line in enumerate(lines, 1) if text in line)
+
+
+def refusal(model, *args, **settings):
+    with pytest.raises(bridge.ExportError) as caught:
+        convert(model, args, **settings)
+    return caught.value
+
+
+def test_every_operator_is_listed_with_its_line_module_and_advice():
+    error = refusal(Net(), torch.eye(40))
+
+    expected = {
+        "return torch.linalg.eigvalsh(x)": "until it converges",
+        "noisy = values + torch.randn_like(values)": "random numbers",
+        "return twice(noisy), torch.linalg.inv(x)": "at most 32",
+    }
+    for text, why in expected.items():
+        assert any(p.origin.text == text and why in p.why for p in error.places), text
+        assert f"test_refusals.py:{line_of(text)} in blocks.1" in str(error)
+    assert "refusal_tests::twice is a custom operator" in str(error)
+    assert len(error.places) == 4
+    assert all(place.advice for place in error.places)
+    assert len(str(error).splitlines()) <= 24
+    assert isinstance(error.__cause__, torch.onnx.OnnxExporterError)
+
+
+def test_a_line_that_many_layers_share_is_listed_once():
+    class Noise(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x, training=True)
+
+    error = refusal(nn.Sequential(*(Noise() for _ in range(30))), torch.ones(3))
+    assert len(str(error).splitlines()) <= 6
+    assert "29 other modules" in str(error)
+    assert "training=self.training" in str(error)
+
+
+def test_an_operator_in_a_branch_is_listed():
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda t: torch.igamma(t, t), lambda t: t + 1, (x,))
+
+    assert "igamma has no ONNX translation" in str(refusal(branch, torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x + 1 if x.sum() > 0 else x, "torch.cond"),
+        (lambda x: x + 1 if torch.equal(x, x * x) else x, "torch.cond"),
+        (lambda x: sum(x for _ in range(x.argmax())), "mask"),
+        (lambda x: torch.from_numpy(x.numpy() + 1), "NumPy"),
+    ],
+)
+def test_python_that_needs_values_is_refused_at_its_line(function, advice, capfd):
+    error = refusal(function, torch.ones(3))
+
+    assert error.places[0].origin.line == function.__code__.co_firstlineno
+    assert advice in str(error)
+    assert error.__cause__ is not None
+    assert "def forward" not in capfd.readouterr().err
+
+
+def test_what_no_output_needs_is_not_refused():
+    def unused(x):
+        torch.rand(()), torch.linalg.eigvalsh(x)
+        return nn.functional.dropout(x, 0.0, training=True) + 1
+
+    assert_matches(convert(unused, (torch.eye(2),)), unused, torch.randn(2, 2))
