@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="after which the builder is taken to hang",
     )
-    parser.add_argument("--verbose", action="store_true", help="show TensorRT's log")
 
 
 def run(args: argparse.Namespace) -> Result:

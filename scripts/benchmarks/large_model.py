@@ -86,7 +86,14 @@ def main(argv: Sequence[str] | None = ()) -> int:
 
     cache.root().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache.root()) as folder:
-        command = [sys.executable, __file__, "--gigabytes", str(args.gigabytes), "--dtype", args.dtype]
+        command = [
+            sys.executable,
+            __file__,
+            "--gigabytes",
+            str(args.gigabytes),
+            "--dtype",
+            args.dtype,
+        ]
         command += ["--precision", args.precision] if args.precision else []
         start = time.monotonic()
         peaks: dict[int, list[int]] = {}
