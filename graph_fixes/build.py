@@ -24,7 +24,7 @@ Operand = Any
 
 
 class Builder:
-    """Each node made here has the origin of `anchor`, and outputs with inferred types and shapes."""
+    """Each node made here has the origin of `anchor`, and inferred output types and shapes."""
 
     def __init__(self, model: Model, anchor: gs.Node | None) -> None:
         self.model = model
@@ -87,7 +87,7 @@ class Builder:
         return self.op("Concat", *pieces, axis=0)
 
     def reshape(self, tensor: gs.Tensor, *parts: int | Size | gs.Tensor) -> gs.Tensor:
-        """To the shape `vector(*parts)`, in which 0 is a size (from opset 14) and -1 is the rest."""
+        """To the shape `vector(*parts)`, where 0 is a size (from opset 14) and -1 the rest."""
         is_literal = self.model.opset >= 14 and not any(isinstance(p, int) and p < 0 for p in parts)
         attrs = {"allowzero": 1} if is_literal else {}
         return self.op("Reshape", tensor, self.vector(*parts), **attrs)

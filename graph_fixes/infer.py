@@ -1,4 +1,4 @@
-"""Types and shapes of one node's outputs, so that what a pass makes is as well known as the rest."""
+"""Types and shapes of one node's outputs, so that a pass's nodes are as well known as the rest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What TensorRT takes, as data. From its parser's own answers and from builds (TensorRT-RTX 1.5)."""
+"""What TensorRT takes, as data. From TensorRT-RTX 1.5's parser, and from builds."""
 
 from __future__ import annotations
 

@@ -112,7 +112,7 @@ class Padder(Builder):
         return value.tensor if real is None else self.op("Where", real, value.tensor, filler)
 
     def take(self, value: Padded, axis: int, indices: gs.Tensor, length: Length) -> Padded:
-        """Gather along `axis`, which then has `length`. An index outside takes the nearest entry."""
+        """Gather along `axis`, which then has `length`. An index outside takes the nearest."""
         own, tensor = self.length(value, axis), value.tensor
         if not own.is_padded and not (self.target.bounds(tensor.shape[axis]) or (0,))[0]:
             tensor = self.with_spare(tensor, axis)  # Nothing can be gathered from an empty axis.

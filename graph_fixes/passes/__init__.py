@@ -17,7 +17,10 @@ from graph_fixes.passes.long_sort import long_sort
 from graph_fixes.passes.low_ranks import low_ranks
 from graph_fixes.passes.lstm_weights import lstm_weights
 from graph_fixes.passes.narrow_types import narrow_types
+from graph_fixes.passes.nearest_resize import nearest_resize
 from graph_fixes.passes.no_ops import no_ops
+from graph_fixes.passes.open_clip import open_clip
+from graph_fixes.passes.pooling import pooling
 from graph_fixes.passes.recurrent_layout import recurrent_layout
 from graph_fixes.passes.reshape_wildcard import reshape_wildcard
 from graph_fixes.passes.scatter_reductions import scatter_reductions
@@ -25,7 +28,9 @@ from graph_fixes.passes.selections import selections
 from graph_fixes.passes.sequences import sequences
 from graph_fixes.passes.sort_nan import sort_nan
 from graph_fixes.passes.speed import SPEED_PASSES
+from graph_fixes.passes.stable_logs import stable_logs
 from graph_fixes.passes.symbolic_expand import symbolic_expand
+from graph_fixes.passes.upper_triangle import upper_triangle
 from graph_fixes.passes.volume_sample import volume_sample
 
 PASSES = (
@@ -44,6 +49,9 @@ PASSES = (
     volume_sample,
     grid_sample,
     fourier,
+    upper_triangle,
+    pooling,
+    nearest_resize,
     # Sizes that depend on the data. Padding gives the scatters and sorts below their bounds.
     selections,
     boolean_index_put,
@@ -57,6 +65,8 @@ PASSES = (
     boolean_math,
     integer_math,
     low_ranks,
+    stable_logs,
+    open_clip,
     sort_nan,
     long_sort,
     *SPEED_PASSES,

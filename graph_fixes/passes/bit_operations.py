@@ -67,8 +67,12 @@ def _and(first: gs.Tensor, second: gs.Tensor, width: int, edit: Rewriter) -> gs.
         bits = edit.op("Mod", edit.op("Div", edit.unsqueeze(low, -1), powers), 2)
         product = edit.op("Mul", product, bits)
         signs.append(edit.cast(is_negative, first.dtype))
-    high = edit.op("Mul", edit.op("Mul", *signs), -(2**width))
-    return edit.op("Add", edit.reduce("ReduceSum", product, [-1]), high)
+    total = edit.op("Mul", edit.op("Mul", *signs), -(2**width))
+    # onnxruntime sums int64 in float64, which holds 32 neighbouring bits exactly.
+    for start in range(0, width, 32):
+        part = edit.reduce("ReduceSum", edit.slice(product, -1, start, start + 32), [-1])
+        total = edit.op("Add", total, part)
+    return total
 
 
 def _shifted(
@@ -76,7 +80,8 @@ def _shifted(
 ) -> gs.Tensor:
     def by_amount(table: list[int]) -> gs.Tensor:
         entries = edit.const(np.array(table, np.uint64).astype(np.int64))
-        return edit.op("Gather", entries, edit.clamp(amount, 0, len(table) - 1))
+        # A negative amount shifts everything out, as one that is too large does.
+        return edit.op("Gather", entries, edit.clamp(amount, -1, len(table) - 1))
 
     if direction == "LEFT":
         return edit.op("Mul", value, by_amount([*(2**bit for bit in range(64)), 0]))

@@ -101,6 +101,8 @@ def _known_sizes(node: gs.Node, pad: Padder) -> list[Padded] | None:
         return None
     is_doubtful = node.inputs[0].name in (pad.values if node.op == "Shape" else pad.from_data)
     known = sizes(node.outputs[0]) if is_doubtful else None
+    if node.op != "Shape" and any(size.source is node.outputs[0] for size in known or ()):
+        return None
     lengths = [amounts.known_length(size, pad) for size in known or ()]
     rooms = [length.room for length in lengths if length and not length.is_padded]
     if not known or len(rooms) < len(known):

@@ -48,9 +48,9 @@ def fold_constants(node: gs.Node, edit: Rewriter) -> Replacement:
 
 def _folded(node: gs.Node, inputs: list[gs.Tensor], edit: Rewriter) -> Replacement:
     freed = sum(t.values.size for t in inputs if all(reader is node for reader in t.outputs))
-    if all(query.is_static(tensor.shape) for tensor in node.outputs):
-        if sum(math.prod(tensor.shape) for tensor in node.outputs) > freed + _ALLOWANCE:
-            return None
+    known = (math.prod(t.shape) for t in node.outputs if query.is_static(t.shape))
+    if sum(known) > freed + _ALLOWANCE:
+        return None
     results = evaluate_node(node, {t.name: t.values for t in inputs}, edit.model.opset)
     if results is None or sum(result.size for result in results) > freed + _ALLOWANCE:
         return None

@@ -34,7 +34,7 @@ def function_bodies(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.op in query.RANDOM or any(t.dtype is None or t.shape is None for t in inputs):
         return None
     proto = _inlined(node, inputs, opset)
-    if any(inner.op_type == node.op for inner in proto.graph.node):
+    if proto is None:
         return None
     body = files.load(proto)
     outer = {tensor.name: tensor for tensor in inputs}
@@ -58,22 +58,31 @@ def function_bodies(node: gs.Node, edit: Rewriter) -> Replacement:
     return [None if tensor.is_empty() else next(results) for tensor in node.outputs]
 
 
-def _inlined(node: gs.Node, inputs: list[gs.Tensor], opset: int) -> onnx.ModelProto:
-    call = query.node_proto(node)
-    defaults = onnx.defs.get_schema(node.op, opset).attributes.values()
-    call.attribute.extend(
-        each.default_value for each in defaults if each.default_value.name not in ("", *node.attrs)
-    )
+def _inlined(node: gs.Node, inputs: list[gs.Tensor], opset: int) -> onnx.ModelProto | None:
+    call, schema = query.node_proto(node), onnx.defs.get_schema(node.op, opset)
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    call.attribute.extend(each for each in defaults if each.name not in ("", *node.attrs))
+    types = {
+        t.name: onnx.helper.make_tensor_type_proto(query.onnx_type(t.dtype), t.shape)
+        for t in inputs
+    }
+    if schema.has_context_dependent_function:
+        given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in call.input]
+        serialized = schema.get_context_dependent_function(call.SerializeToString(), given)
+        function = onnx.FunctionProto.FromString(serialized)
+    elif schema.has_function:
+        function = schema.function_body
+    else:
+        return None
+    call.domain = function.domain = "body"
+    opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("body", 1)]
+    function.ClearField("opset_import")
+    function.opset_import.append(opsets[0])
     graph = onnx.helper.make_graph(
         [call],
         "body",
-        [
-            onnx.helper.make_tensor_value_info(t.name, query.onnx_type(t.dtype), t.shape)
-            for t in inputs
-        ],
+        [onnx.helper.make_value_info(name, known) for name, known in types.items()],
         [onnx.ValueInfoProto(name=name) for name in call.output if name],
     )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
-    return onnx.inliner.inline_selected_functions(
-        model, [("", node.op)], inline_schema_functions=True
-    )
+    model = onnx.helper.make_model(graph, opset_imports=opsets, functions=[function])
+    return onnx.inliner.inline_local_functions(model) if function.node else None

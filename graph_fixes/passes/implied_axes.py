@@ -5,7 +5,7 @@
     before: Squeeze(x);  Slice(x, starts, ends)
     after:  Squeeze(x, [2, 3]);  Slice(x, starts, ends, [0, ...])
 
-TensorRT refuses such a Squeeze once any size is dynamic, and such a Slice unless it lists every axis.
+TensorRT refuses such a Squeeze once any size is dynamic, and such a Slice unless it cuts all axes.
 """
 
 from __future__ import annotations

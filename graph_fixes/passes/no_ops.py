@@ -14,6 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.passes.narrow_types import WIDER
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
@@ -48,15 +49,16 @@ def _cast(node: gs.Node, edit: Rewriter) -> Replacement:
     if query.onnx_type(source.dtype) == node.attrs["to"]:
         return source
     earlier = query.producer(source, "Cast")
-    if earlier and _is_exact(earlier.inputs[0].dtype, source.dtype):
-        # uint8 is the one type that TensorRT casts only to and from floats.
-        if np.uint8 not in (earlier.inputs[0].dtype, node.outputs[0].dtype):
-            return edit.op("Cast", earlier.inputs[0], **node.attrs)
-    return None
+    if earlier is None or not _is_exact(earlier.inputs[0].dtype, source.dtype):
+        return None
+    # `narrow_types` reaches a narrow type by way of its wide one, and that step must stay.
+    if node.outputs[0].dtype in WIDER:
+        return None
+    return edit.op("Cast", earlier.inputs[0], **node.attrs)
 
 
 def _is_exact(narrow: np.dtype | None, wide: np.dtype) -> bool:
-    if narrow in query.HALF_TYPES:
+    if narrow is not None and narrow in query.HALF_TYPES:
         return wide in (np.float32, np.float64)
     if narrow is None or narrow.kind not in "biuf" or wide.kind != narrow.kind:
         return False
