@@ -29,13 +29,19 @@ def _neutral(op: str, dtype: np.dtype) -> float:
     return int(op == "ReduceProd")
 
 
+def _is_any(node: gs.Node) -> bool:
+    """How the exporter spells any(). Of nothing that is false, and the lowest integer is true."""
+    cast = query.producer(node.inputs[0], "Cast")
+    return node.op == "ReduceMax" and cast is not None and cast.inputs[0].dtype == np.bool_
+
+
 def _reduce(node: gs.Node, pad: Padder) -> Padded:
     value, keepdims = pad.value(node.inputs[0]), node.attrs.get("keepdims", 1)
     dtype, is_index = value.tensor.dtype, node.op in ("ArgMax", "ArgMin")
     axes = [node.attrs.get("axis", 0) % value.rank] if is_index else query.reduced_axes(node)
     if axes is None or node.attrs.get("select_last_index"):
         raise Unbounded("its axes are computed at run time, or it wants the last of equals")
-    tensor = pad.filled(value, _neutral(node.op, dtype), axes)
+    tensor = pad.filled(value, 0 if _is_any(node) else _neutral(node.op, dtype), axes)
     if node.op == "ReduceMean" and tensor is not value.tensor:
         wide = np.float32 if dtype in query.HALF_TYPES else dtype
         total = pad.reduce("ReduceSum", pad.cast(tensor, wide), axes, keepdims=bool(keepdims))
@@ -69,7 +75,7 @@ def _product(node: gs.Node, pad: Padder) -> Padded:
 
 
 RULES: dict[str, PaddedRule] = {
-    **dict.fromkeys(query.ELEMENTWISE | {"PRelu", "Swish"}, _elementwise),
+    **dict.fromkeys(query.ELEMENTWISE | {"PRelu"}, _elementwise),
     **dict.fromkeys(query.REDUCTIONS | {"ArgMax", "ArgMin"}, _reduce),
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax", "CumSum"), _along_one_axis),
     **dict.fromkeys(("Einsum", "Gemm", "MatMul"), _product),
