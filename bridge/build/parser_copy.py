@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
 
 
@@ -30,6 +31,7 @@ _RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
 def write_parser_copy(graph: Path, copy: Path) -> dict[str, Origin]:
     """The copy points to the same weights file. Returns origins, by node and by tensor name."""
     model = ir.load(graph)
+    spell_out_small_products(model)
     origins = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.domain == "" and node.op_type in _RESPELLINGS:
