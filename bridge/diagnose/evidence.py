@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 import graph_fixes
-from bridge import cache, shapes
+from bridge import cache
 from bridge.diagnose import tensor_files
 from bridge.errors import BridgeError, BuildError, FixError, VerificationError
 from bridge.export import Exported
-from bridge.fix import chosen_passes
+from bridge.fix import chosen_passes, repair
 from bridge.options import Options
 from bridge.runtime import arrays
 from bridge.verify.inputs import resized
-from graph_fixes import Model, Target
+from graph_fixes import Model
 
 # The newest failure is always kept; older ones go beyond either limit.
 _MOST_KEPT = 5
@@ -42,7 +42,7 @@ class Evidence:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, FixError | BuildError | VerificationError):
             # A full disk or a crashing pass must not hide the error that the user came to see.
-            with contextlib.suppress(OSError, BridgeError, graph_fixes.PassError):
+            with contextlib.suppress(OSError, BridgeError):
                 if graphs := self._graphs(error):
                     command = shlex.join(self._keep(graphs, getattr(error, "inputs", None)))
                     advice = f"To shrink this to a few nodes for a bug report, run:\n  {command}"
@@ -54,11 +54,10 @@ class Evidence:
         if stage == "export":
             # PyTorch alone is right here, and has no graph to cut.
             return {}
-        fixed = self.fixed
-        if fixed is None:
-            fixed = graph_fixes.clone(exported)
-            target = Target(shapes.overall_ranges(self._exported.profiles))
-            graph_fixes.run_passes(fixed, target, chosen_passes(self._options))
+        fixed = (
+            self.fixed
+            or repair(self._exported, chosen_passes(self._options), self._options)[0].model
+        )
         if stage.startswith("pass"):
             return {"before.onnx": exported, "model.onnx": fixed}
         if stage == "precision" and self.final is not None:

@@ -6,6 +6,7 @@ import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 import graph_fixes
@@ -40,16 +41,13 @@ class Pair:
             if twins or name in outputs or self._is_alike(name, theirs)
         ]
         self.outputs = [name for name in outputs if name in self.shared]
-        # Those that can be made outputs. TensorRT folds weights and shapes away.
-        self.exposable = self.shared
-        for graph in (self.reference, other):
-            if graph.runtime == TENSORRT:
-                data, own = pieces.data_tensors(graph.model), pieces.computed(graph.model)
-                self.exposable = [
-                    name
-                    for name in self.exposable
-                    if name in outputs or (name in data and own[name].dtype is not None)
-                ]
+        # The passes pad tensors whose size depends on the data; outputs then come with a count.
+        has_counts = len(outputs) > len(reference.model.graph.outputs)
+        self._paddable = set() if twins else set(self.shared) - set(() if has_counts else outputs)
+        built = [graph.model for graph in (self.reference, other) if graph.runtime == TENSORRT]
+        allowed = set(self.shared).intersection(*map(pieces.exposable_on_tensorrt, built))
+        # Those that can be made outputs.
+        self.exposable = [name for name in self.shared if name in allowed]
 
     def origin(self, name: str) -> Origin | None:
         """A node that was edited by hand may have lost the origin that its twin still has."""
@@ -79,6 +77,9 @@ class Pair:
         """Run a piece of both graphs; of the reference alone, if the other's result is at hand."""
         expected = self.reference.piece(outputs, given).run()
         actual = actual or self.other.piece(outputs, given).run()
+        actual = {
+            n: _trimmed(a, expected[n]) if n in self._paddable else a for n, a in actual.items()
+        }
         return [measure(name, expected[name], actual[name], self.tolerance) for name in outputs]
 
     def exposed(self) -> Iterator[TensorDifference]:
@@ -118,6 +119,10 @@ def first_failing(fails: Callable[[int], bool], total: int, guess: int | None = 
         if low < count < high:
             low, high = (low, count) if fails(count) else (count, high)
     return bisect.bisect_left(range(total), True, low + 1, high, key=fails)
+
+
+def _trimmed(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return array[(*map(slice, like.shape), ...)] if array.ndim == like.ndim else array
 
 
 def _by_boundary(first: Model, second: Model) -> dict[str, str]:

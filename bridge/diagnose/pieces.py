@@ -51,6 +51,14 @@ def data_tensors(model: Model) -> set[str]:
     return data
 
 
+def exposable_on_tensorrt(model: Model) -> set[str]:
+    """TensorRT folds weights and shapes away, and holds quantized tensors in types of its own."""
+    data = data_tensors(model)
+    typed = ((n, t.dtype) for n, t in computed(model).items() if n in data and t.dtype is not None)
+    inner = {name for name, dtype in typed if dtype.itemsize > 1 or dtype.kind == "b"}
+    return inner | {tensor.name for tensor in model.graph.outputs}
+
+
 def cut(model: Model, outputs: Sequence[str], given: Feed, dynamic: Container[str]) -> Model:
     """A given tensor becomes an input, which keeps the sizes that are named in `dynamic`.
 

@@ -29,8 +29,8 @@ from bridge.errors import (
 from bridge.export import existing_file, from_onnx
 from bridge.fix import chosen_passes, refusal
 from bridge.options import Options
-from bridge.report import NOT_RUN, PASSED, Check
-from graph_fixes import Applied, Finding, Model, Target, query, reading
+from bridge.report import NOT_RUN, PASSED, Check, PassRecord, SourceLine
+from graph_fixes import Finding, Model, Target, query, reading
 
 _LINES_SHOWN = 3
 
@@ -38,7 +38,7 @@ _LINES_SHOWN = 3
 @dataclass
 class Repair:
     output: Path
-    passes: list[Applied]
+    passes: list[PassRecord]
     # Operator -> how many nodes before and after, where that changed.
     operators: dict[str, tuple[int, int]]
     nodes: tuple[int, int]
@@ -87,8 +87,8 @@ def fix_file(
     files = reading.files_of(source)
     tensor_files.require_distinct([output, f"{output}.data"], [*files, inputs])
     before, opset = _operators(model), reading.read_file(source).opset_imports.get("", 0)
-    passes, target = chosen_passes(options), _target(source, sizes, options)
-    applied = run_passes(model, target, passes)
+    target = _target(source, sizes, options)
+    applied = _run_passes(model, target, options)
     after = _operators(model)
     changed = {
         op: (before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]
@@ -113,23 +113,26 @@ def fix_file(
     return result
 
 
-def run_passes(model: Model, target: Target, passes: Sequence[graph_fixes.Pass]) -> list[Applied]:
+def describe_passes(records: Sequence[PassRecord]) -> list[str]:
+    lines = ["Passes:" if records else "No pass changed the graph."]
+    for entry in records:
+        places = "; ".join(map(str, entry.lines[:_LINES_SHOWN]))
+        more = "; ..." if len(entry.lines) > _LINES_SHOWN else ""
+        lines.append(f"  {entry.name} ({entry.count}) {places}{more}".rstrip())
+    return lines
+
+
+def _run_passes(model: Model, target: Target, options: Options) -> list[PassRecord]:
     try:
-        return graph_fixes.run_passes(model, target, passes)
+        applied = graph_fixes.run_passes(model, target, chosen_passes(options))
     except graph_fixes.PassError as error:
         raise FixError(
             f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
             f'Options(skip_passes=["{error.name}"]) leaves it out.',
         ) from error
-
-
-def describe_passes(applied: Sequence[Applied]) -> list[str]:
-    lines = [] if applied else ["No pass changed the graph."]
-    for entry in applied:
-        places = "; ".join(map(str, entry.origins[:_LINES_SHOWN]))
-        more = "; ..." if len(entry.origins) > _LINES_SHOWN else ""
-        lines.append(f"  {entry.name} ({entry.count}) {places}{more}".rstrip())
-    return lines
+    return [
+        PassRecord(a.name, a.count, [SourceLine(**asdict(o)) for o in a.origins]) for a in applied
+    ]
 
 
 def _operators(model: Model) -> collections.Counter[str]:

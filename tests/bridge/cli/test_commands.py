@@ -175,6 +175,14 @@ def test_check_lists_every_refusal_with_its_line(tmp_path):
     assert sorted(place["origin"]["line"] for place in ran.json["refused"]) == [2, 3]
 
 
+def test_check_goes_on_past_the_first_refusal_of_tensorrt(tmp_path):
+    text = """g (float[4, 4] x) => (float[4, 4] y) {
+        q = QuantizeLinear(x, scale, zero) a = DequantizeLinear(q, scale, zero) y = Tanh(a) }"""
+    model = graphs.parse(text, scale=np.array(0.1, np.float32), zero=np.array(3, np.int8))
+    ran = planted.command("check", planted.saved(model, tmp_path / "m.onnx"), "--json")
+    assert [place["origin"]["line"] for place in ran.json["refused"]] == [1, 2]
+
+
 def test_check_tells_what_the_passes_mend(tmp_path):
     text = "g (float[2, 5000] x) => (float[2, 5000] y) { a = Tanh(x) y, i = TopK(a, k) }"
     path = planted.saved(graphs.parse(text, k=np.array([5000])), tmp_path / "m.onnx")
