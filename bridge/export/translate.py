@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 import torch.fx.experimental._config as shape_config
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.onnx._internal._lazy_import import onnxscript_apis
 from torch.onnx._internal.exporter import _core, _fx_passes
 
@@ -55,6 +56,9 @@ def _decomposed(
     loosen_views(program.graph_module)
     with shape_config.patch(backed_size_oblivious=True):
         program = program.run_decompositions(table)
+        if program.graph_signature.input_tokens:
+            # Such as the checks in torch.linalg, which then go as unused.
+            program = _remove_effect_tokens(program)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         # What no output needs is not refused. torch itself would keep unused random numbers.
         for node in reversed(list(refusals.calls(program.graph_module))):
