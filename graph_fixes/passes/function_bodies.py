@@ -66,14 +66,17 @@ def _inlined(node: gs.Node, inputs: list[gs.Tensor], opset: int) -> onnx.ModelPr
         t.name: onnx.helper.make_tensor_type_proto(query.onnx_type(t.dtype), t.shape)
         for t in inputs
     }
-    if schema.has_context_dependent_function:
+    # Bodies are written for some opsets; the last one before ours is still valid in it.
+    if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
         given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in call.input]
-        serialized = schema.get_context_dependent_function(call.SerializeToString(), given)
-        function = onnx.FunctionProto.FromString(serialized)
-    elif schema.has_function:
-        function = schema.function_body
+        body = schema.get_context_dependent_function_with_opset_version(
+            max(versions), call.SerializeToString(), given
+        )
+    elif versions := [v for v in schema.function_opset_versions if v <= opset]:
+        body = schema.get_function_with_opset_version(max(versions))
     else:
         return None
+    function = onnx.FunctionProto.FromString(body)
     call.domain = function.domain = "body"
     opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("body", 1)]
     function.ClearField("opset_import")

@@ -3,7 +3,7 @@
 scores.softmax(0)       # a vector
 loss.sum()              # a scalar
 
-before: Softmax on a vector; a reduction or scan of a scalar; MatMul with a vector
+before: Softmax or ArgMax on a vector; a reduction or scan of a scalar; MatMul with a vector
 after:  Unsqueeze, the operator, Squeeze
 """
 
@@ -28,6 +28,9 @@ def low_ranks(node: gs.Node, edit: Rewriter) -> Replacement:
         inputs, attrs = [edit.unsqueeze(source, *lent), *node.inputs[1:]], node.attrs | {"axis": -1}
         results = edit.ops(node.op, len(node.outputs), *inputs, **attrs)
         return [edit.squeeze(result, *lent) for result in results]
+    if node.op in ("ArgMax", "ArgMin") and rank == 1:
+        attrs = node.attrs | {"axis": 1}
+        return edit.squeeze(edit.op(node.op, edit.unsqueeze(source, 0), **attrs), 0)
     if node.op not in _ON_SCALARS or rank != 0:
         return None
     vector = edit.unsqueeze(source, 0)
