@@ -22,6 +22,7 @@ from bridge.options import Options, Tolerance
 
 if TYPE_CHECKING:
     from bridge.bundle import load
+    from bridge.deploy import rebuild_bundle, verify_bundle, write_triton_repository
     from bridge.diagnose.comparison import compare
     from bridge.pipeline import export_and_build
     from bridge.report import Report
@@ -48,6 +49,9 @@ __all__ = [
     "compare",
     "export_and_build",
     "load",
+    "rebuild_bundle",
+    "verify_bundle",
+    "write_triton_repository",
 ]
 
 # Imported on first use, so that serving a bundle never imports torch or the graph tools.
@@ -57,6 +61,9 @@ _HOMES = {
     "compare": "bridge.diagnose.comparison",
     "export_and_build": "bridge.pipeline",
     "load": "bridge.bundle",
+    "rebuild_bundle": "bridge.deploy",
+    "verify_bundle": "bridge.deploy",
+    "write_triton_repository": "bridge.deploy",
 }
 
 

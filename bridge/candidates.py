@@ -150,7 +150,8 @@ class Candidates:
                 notes=list(self.report.notes),
             )
             if self.options.verify:
-                self._check(engine, final, tolerance, was_converted=precision in _HALF)
+                held_to = self._check(engine, final, tolerance, was_converted=precision in _HALF)
+                manifest = replace(manifest, tolerance=held_to)
             on_failure.pop_all()
         return Candidate(workspace, manifest, engine)
 
@@ -196,11 +197,11 @@ class Candidates:
 
     def _check(
         self, engine: Engine, final: Model, tolerance: Tolerance, *, was_converted: bool
-    ) -> None:
+    ) -> Tolerance:
         with self.stages("verify", "checking the engine"):
             if was_converted and not cuda.device_count():
                 self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
-            self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
+            return self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
 
 
 def _in_background(

@@ -20,6 +20,7 @@ from bridge.fix import chosen_passes, fix
 from bridge.options import Options, require_choice
 from bridge.progress import Stages
 from bridge.report import Report
+from bridge.reuse import Entry
 from bridge.runtime import Engine
 from bridge.verify import Verifier
 
@@ -54,7 +55,14 @@ def export_and_build(
     library = _check_arguments(precision, destination, options)
     request = Request(args, kwargs, dynamic_shapes, profiles, library.opset)
     stages = Stages(verbose=options.verbose)
+    with stages("cache", "looking for an earlier result"):
+        entry = Entry(model, request, (make_inputs, precision), options)
+        restored = entry.restore()
+    if restored is not None:
+        return _deliver(*restored, destination, options)
     workspace, engine = _convert(model, request, make_inputs, precision, options, stages)
+    with stages("cache", "keeping the result"):
+        entry.save(workspace.path)
     return _deliver(workspace, engine, destination, options)
 
 
@@ -81,7 +89,7 @@ def _convert(
         with stages("fix", "repairing the graph"):
             fixed = fix(exported, passes, options)
         evidence.fixed, report.passes = fixed.model, fixed.records
-        report.notes += getattr(fixed, "notes", ())
+        report.notes += fixed.notes
 
         # Precision, build and verify; more than once where a precision needs a search.
         candidates = Candidates(

@@ -18,10 +18,11 @@ from bridge.signature import Signature
 from graph_fixes import Model, Target, query
 from graph_fixes.passes.fold_constants import fold_constants
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
+from graph_fixes.passes.speed.unfused_attention import unfused_attention
 
-_LOOPS = frozenset({"GRU", "LSTM", "RNN", "Scan"})
+_LOOPS = frozenset({"GRU", "Loop", "LSTM", "RNN", "Scan"})
 # Passes that change how an engine runs, and not the bundle's graph.
-BUILD_PASSES = (recurrent_loop,)
+BUILD_PASSES = (recurrent_loop, unfused_attention)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,12 @@ def device_count() -> int:
         return 0
 
 
+def describe(index: int) -> str:
+    """The GPU's name. Unlike `device`, this takes none of its memory."""
+    name = check(driver.cuDeviceGetName(128, check(driver.cuDeviceGet(index))))
+    return name.split(b"\0")[0].decode()
+
+
 @functools.cache
 def device(index: int) -> Device:
     if not 0 <= index < device_count():
@@ -43,7 +49,7 @@ class Device:
         handle = check(driver.cuDeviceGet(index))
         self.index = index
         self.context = check(driver.cuDevicePrimaryCtxRetain(handle))
-        self.name: str = check(driver.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+        self.name = describe(index)
         attributes = driver.CUdevice_attribute
         self.capability: tuple[int, int] = (
             check(

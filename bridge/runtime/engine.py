@@ -152,6 +152,8 @@ class Engine:
                 raise CallError(
                     f"Input {spec.name} is a {type(value).__name__}, not a torch tensor or NumPy array."
                 )
+            if arrays.is_torch(value) and (value.is_meta or str(value.layout) != "torch.strided"):
+                raise CallError(f"Input {spec.name} is a sparse or meta tensor, not a dense one.")
             if arrays.dtype_name(value.dtype) != spec.dtype:
                 raise CallError(
                     f"Input {spec.name} has type {arrays.dtype_name(value.dtype)}, but the engine takes {spec.dtype}.",

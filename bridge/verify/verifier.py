@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, points
+from bridge.verify import blame, inputs, noise, points
 from bridge.verify.cases import Case, Outcome, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from graph_fixes import Model, Pass, Target
@@ -26,6 +27,11 @@ _REJECTED = (
 )
 # A repeated shape gets kernels of its own at its second call, and is a CUDA graph at its third.
 _CALLS_TO_REPLAY = 3
+_NEAR_TIES = 0.05
+# The engine rounds activations as well as weights, and attention rounds twice more.
+_BEYOND_WEIGHTS = 4
+# Never so wide that float32 would pass where float16 fails.
+_WIDEST = 6
 
 
 class Verifier:
@@ -41,11 +47,14 @@ class Verifier:
         self._make_inputs = make_inputs
         self._tolerance = tolerance
         self._own_precision = precision.precision_of(exported.model)
+        is_choosing = tolerance is None and noise.chooses_on_rounded_values(exported.model)
+        self._outliers = _NEAR_TIES if is_choosing else 0.0
 
     def tolerance(self, graph_precision: str) -> Tolerance:
         """The reference is no more exact than the model's own types."""
         coarsest = max(graph_precision, self._own_precision, key=list(metrics.TOLERANCES).index)
-        return self._tolerance or metrics.TOLERANCES[coarsest]
+        default = metrics.TOLERANCES[coarsest]
+        return self._tolerance or replace(default, outliers=self._outliers)
 
     def check_graph(
         self,
@@ -66,6 +75,11 @@ class Verifier:
             self._ask_reference(case, isinstance(result, RunError) and not lacks_kernel(result))
         if any(case.rejection for case in self.cases):
             report.notes.append(_REJECTED)
+        if self._outliers:
+            report.notes.append(
+                "The model picks by argmax, sort or top-k, and rounding may tip a near tie, so "
+                f"{self._outliers:.0%} of an output's elements may lie outside the tolerance."
+            )
         set_typical_magnitudes(self.cases)
         pairs = zip(self.cases, results, strict=True)
         failure = self._record([judge("graph", *pair, tolerance) for pair in pairs], report)
@@ -92,7 +106,7 @@ class Verifier:
     def share_used(
         self, model: Model, signature: Signature, case: Case, tolerance: Tolerance
     ) -> float:
-        """How much of the tolerance a half-precision graph uses on one case."""
+        """How much of the tolerance a graph with rounded values uses on one case."""
         with running(model, signature, self._exported.profiles) as run:
             share = judge("precision", case, attempt(run, case), tolerance).check.share
         return float("inf") if share is None else share
@@ -111,15 +125,23 @@ class Verifier:
 
     def check_engine(
         self, engine: Engine, model: Model, tolerance: Tolerance, *, was_converted: bool
-    ) -> None:
+    ) -> Tolerance:
+        """Returns the tolerance that the engine was held to."""
         report = engine.report
         if engine.backend.gpu is None:
             report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
-            return
+            return tolerance
         report.gpu = engine.backend.gpu.name
         outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
+        worst = max(
+            range(len(outcomes)), key=lambda i: outcomes[i].check.share or 0.0, default=None
+        )
+        is_default = self._tolerance is None and report.precision == "fp32"
+        if is_default and worst is not None and 1 < (outcomes[worst].check.share or 0.0) <= _WIDEST:
+            tolerance = self._widened(model, engine, self.cases[worst], tolerance)
+            outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
         if (failure := self._record(outcomes, report)) is None:
-            return
+            return tolerance
         if was_converted:
             self.check_precision(model, engine.signature, tolerance, report)
         advice = (
@@ -128,6 +150,19 @@ class Verifier:
         )
         places = blame.places_of(failure[1], model)
         raise self._error("engine", "The TensorRT engine differs", failure[1], advice, places)
+
+    def _widened(self, model: Model, engine: Engine, case: Case, tolerance: Tolerance) -> Tolerance:
+        """Wider by as much as TF32 weights alone are seen to move this model's outputs."""
+        share = self.share_used(noise.with_tf32_weights(model), engine.signature, case, tolerance)
+        factor = min(_BEYOND_WEIGHTS * share, _WIDEST)
+        if factor <= 1 or math.isinf(share):
+            return tolerance
+        engine.report.notes.append(
+            f"TensorRT multiplies float32 as TF32. Rounding the weights alone takes {share:.0%} of "
+            f"the usual tolerance on this model, so the engine is held to {factor:.1f} times it."
+        )
+        overall = tolerance.overall and tolerance.overall * factor
+        return replace(tolerance, rtol=tolerance.rtol * factor, overall=overall)
 
     def _run_engine(self, engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
         if case.rejection:  # Invalid indices could end the process's use of the GPU.

@@ -1,0 +1,63 @@
+"""Seconds and peak host memory from a model on the GPU to the first answer of its engine.
+
+Each route runs alone in a new process, on the dynamic range: the stock route (unverified), ours
+with an empty cache (verified), and ours again. Memory is the peak resident size of the process,
+plus that of the builder's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import benchmarks as suite
+import torch
+from contenders import Subject
+
+ROUTES = ("stock", "cold", "cached")
+
+
+def convert(model: str, route: str) -> tuple[float, float]:
+    subject = Subject(model)
+    start = time.perf_counter()
+    if route == "stock":
+        stock, inputs = subject.stock()
+        stock.bind(inputs[0])
+    else:
+        engine = subject.convert([subject.case.ranges])
+        engine(*subject.inputs[0])
+        print(model, route, str(engine.report).partition("Seconds:")[2], file=sys.stderr)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    whom = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return seconds, sum(resource.getrusage(who).ru_maxrss for who in whom) / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark conversion", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=suite.TIMED_AT, default=list(suite.TIMED_AT))
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA GPU.")
+    print(f"| Model | {' | '.join(ROUTES)} |\n|{' --- |' * (len(ROUTES) + 1)}")
+    for model in arguments.models:
+        cells = []
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["ONNX_BRIDGE_CACHE"] = folder
+            for route in ROUTES:
+                # The driver keeps compiled kernels too, and no route may inherit another's.
+                os.environ["CUDA_CACHE_PATH"] = f"{folder}/driver-{route}"
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    seconds, gibibytes = pool.submit(convert, model, route).result()
+                cells.append(f"{seconds:.1f} s, {gibibytes:.1f} GiB")
+        print(f"| {model} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
