@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> Result:
     from bridge.deploy import verify_bundle
 
     report = verify_bundle(args.bundle, args.backend, device=args.device, record=args.record)
-    if args.backend == "tensorrt" and not report.passed("engine"):
+    is_verified = report.passed("engine" if args.backend == "tensorrt" else "graph")
+    if args.backend == "tensorrt" and not is_verified:
         report.notes.append(
             "The engine is not verified. Run this on a machine with a GPU, "
             "or pass --backend onnxruntime to ask about the graph alone."
         )
-        return Result(str(report), report.to_json(), ok=False)
-    return Result(str(report), report.to_json())
+    return Result(str(report), report.to_json(), ok=is_verified)

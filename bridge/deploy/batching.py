@@ -31,7 +31,7 @@ def batching_of(folder: Path, manifest: bundle.Manifest) -> Batching:
         return Batching(why_not="the first input's first axis is not dynamic")
     specs: list[Input | Output] = [*signature.inputs, *signature.outputs]
     for spec in specs:
-        if not spec.shape or spec.shape[0] != name:
+        if not spec.shape or not _starts_with(spec, name, manifest):
             return Batching(why_not=f"{spec.name} does not have {name} as its first axis")
         if name in shapes.names_in(spec.shape[1:]):
             return Batching(why_not=f"another axis of {spec.name} depends on {name}")
@@ -54,6 +54,15 @@ def joined_batches_fit(profiles: Sequence[shapes.Profile], batching: Batching) -
     return not batching.most or all(
         any(all(map(other.holds, widened(profile))) for other in profiles) for profile in profiles
     )
+
+
+def _starts_with(spec: Input | Output, name: str, manifest: bundle.Manifest) -> bool:
+    """Where the graph has no expression for an output's first size, the reference cases tell."""
+    assert spec.shape
+    if isinstance(spec, Input) or spec.shape[0] is not None:
+        return spec.shape[0] == name
+    pairs = {(case.sizes[name], case.shapes[spec.name][0]) for case in manifest.cases}
+    return len(pairs) > 1 and all(rows == first for rows, first in pairs)
 
 
 def _mixes_rows(folder: Path, manifest: bundle.Manifest, name: str) -> bool:

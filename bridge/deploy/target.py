@@ -11,10 +11,11 @@ from bridge.bundle import machine
 from bridge.bundle.read import BundlePath
 from bridge.bundle.write import copy_files, verifications, writing
 from bridge.deploy.checks import check_cases
-from bridge.errors import BundleError, VerificationError
+from bridge.errors import BundleError, RunError, VerificationError
 from bridge.options import BACKENDS, Options, require_choice
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import cuda
+from bridge.verify.graph_runner import lacks_kernel
 
 _NO_CASES = "the bundle holds no reference cases"
 
@@ -102,10 +103,15 @@ def _check(
     found = replace(report, gpu=None, checks=[], notes=[], seconds={})
     has_gpu = backend == "tensorrt" and cuda.device_count() > 0
     stage, runs_on = ("engine", "tensorrt") if has_gpu else ("graph", "onnxruntime")
-    with bundle.open_engine(folder, manifest, report, runs_on, device=device) as engine:
-        found.checks = check_cases(folder, manifest, stage, engine.run)
-        if has_gpu and keep_kernels:
-            engine.backend.save_kernels(folder)
+    try:
+        with bundle.open_engine(folder, manifest, report, runs_on, device=device) as engine:
+            found.checks = check_cases(folder, manifest, stage, engine.run)
+            if has_gpu and keep_kernels:
+                engine.backend.save_kernels(folder)
+    except RunError as error:
+        if not lacks_kernel(error):
+            raise
+        found.checks = [Check(stage, {}, NOT_RUN, note=error.cause)]
     if has_gpu:
         found.gpu = cuda.device(device).name
     if not manifest.cases:

@@ -48,6 +48,8 @@ def versions(tmp_path):
     """Two bundles, each with a file that the other lacks, and one that differs."""
     made = [copy_of_tagger(tmp_path / name) for name in ("first", "second")]
     for folder in made:
+        # No test here runs the plan, and its megabytes would be flushed hundreds of times.
+        os.truncate(folder / "model.plan", 50_000)
         (folder / f"{folder.name}.bin").write_bytes(os.urandom(100_000))
         (folder / "version.txt").write_text(folder.name)
         reseal(folder)

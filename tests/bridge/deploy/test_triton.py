@@ -15,16 +15,17 @@ from bundles import contents, converted, copy_of_tagger, reseal, tagger, with_pl
 from triton_server import client, needs_triton, serving
 
 
-def odd_types(x, scale, wide):
-    """A scalar, bfloat16 and float64 in; a scalar and bfloat16 out."""
+def odd_types(x, scale, wide, z):
     y = x.float() * scale
-    return y.relu(), wide.sum() * 2, x
+    return y[y > 0], wide.sum() * 2, x, z * z
 
 
 @functools.cache
 def odd_bundle():
-    example = (torch.randn(5).bfloat16(), torch.tensor(2.0), torch.ones(5, dtype=torch.float64))
-    axes = ({0: "n"}, None, {0: "n"})
+    """Scalars, bfloat16, float64, complex numbers, and a size that depends on the data."""
+    wide, z = torch.ones(5, dtype=torch.float64), torch.randn(1, dtype=torch.complex64)
+    example = (torch.randn(5).bfloat16(), torch.tensor(2.0), wide, z)
+    axes = ({0: "n"}, None, {0: "n"}, None)
     return converted("odd", odd_types, example, dynamic_shapes=axes, profiles={"n": (1, 4, 9)})
 
 
@@ -88,9 +89,14 @@ def test_server_gives_16_clients_their_own_right_answers(address):
 
 
 @needs_triton
-def test_server_handles_scalars_and_converted_types(address):
+def test_server_handles_scalars_trimmed_outputs_and_converted_types(address):
     def call(x):
-        return {"x": ("float32", x), "scale": ("float32", [3]), "wide": ("float64", [0.5] * len(x))}
+        return {
+            "x": ("float32", x),
+            "scale": ("float32", [3]),
+            "wide": ("float64", [0.5] * len(x)),
+            "z": ("float32", [[1, 2]]),
+        }
 
     clients = [[call([1, -2, 0.5]), call([-1])]]
     (answers,) = client("infer", {"address": address, "model": "odd", "clients": clients})[
@@ -98,8 +104,8 @@ def test_server_handles_scalars_and_converted_types(address):
     ]
 
     assert [[answer[name] for name in sorted(answer)] for answer in answers] == [
-        [[3, 0, 1.5], [3], [1, -2, 0.5]],
-        [[0], [1], [-1]],
+        [[3, 1.5], [3], [1, -2, 0.5], [[-3, 4]]],
+        [[], [1], [-1], [[-3, 4]]],
     ]
 
 
@@ -153,6 +159,16 @@ def test_requests_are_not_joined_where_rows_depend_on_each_other(tmp_path):
     model = write_triton_repository(running_sum_bundle(), tmp_path)
     assert model.max_batch_size == 0
     assert "depends on the other rows" in str(model)
+
+
+def test_reference_cases_show_the_batch_axis_where_the_graph_does_not(tmp_path):
+    folder = copy_of_tagger(tmp_path / "bundle")
+    signature = bundle.Manifest.read(folder).signature
+    outputs = tuple(replace(spec, shape=(None, *spec.shape[1:])) for spec in signature.outputs)
+    reseal(folder, signature=replace(signature, outputs=outputs))
+    assert write_triton_repository(folder, tmp_path / "models").max_batch_size == 16
+    reseal(folder, cases=())
+    assert write_triton_repository(folder, tmp_path / "models").max_batch_size == 0
 
 
 def test_dockerfile_installs_the_runtime_for_every_model_and_no_torch(tmp_path):
