@@ -17,10 +17,12 @@ from bridge.shapes import Profile, Sizes
 from bridge.torch_backend import ties
 from bridge.torch_backend.values import Info, TensorInfo
 
-# Where nothing bounds a size, it gets room to double. It gets more, up to this size,
+# Where nothing bounds a size, it gets room to double. A small one gets more, up to this size,
 _ROOMY_SIZE = 256
-# while the graph's largest tensor stays below this many elements, so that verifying is quick.
-_ROOMY_ELEMENTS = 2**24
+# while the graph's largest tensor grows at most this many times, so that verifying stays quick.
+_ROOMY_GROWTH = 16
+# A tensor below the first count of elements may always grow, and one above the second never does.
+_FEW_ELEMENTS, _MANY_ELEMENTS = 2**20, 2**24
 # An integer argument travels as the length of a tensor. Past this it is fixed in the engine.
 LONGEST_CARRIER = 2**20
 # How far to look for a size that dynamo's guards accept.
@@ -113,18 +115,12 @@ class SizeSpace:
         """Ranges for `names` that hold this call, the earlier ranges, and room to grow."""
         earlier = shapes.overall_ranges(before) if before else {}
         lows = {name: self._bounds.get(name, (1, None))[0] for name in names}
-        highs = {name: 2 * sizes[name] for name in names}
-        while True:
-            wider = {name: max(high, min(2 * high, _ROOMY_SIZE)) for name, high in highs.items()}
-            counts = (evaluate(count, {**sizes, **wider}) for count in self._counts)
-            if wider == highs or max(counts, default=0) > _ROOMY_ELEMENTS:
-                break
-            highs = {name: high or 1 for name, high in wider.items()}
+        highs = self._roomy(sizes, names)
         ranges = {}
         for name in names:
             low, high = earlier.get(name, (lows[name], highs[name]))
             if not low <= sizes[name] <= high:
-                low, high = min(low, lows[name]), max(high, highs[name])
+                low, high = min(low, lows[name]), max(high, highs[name], 2 * sizes[name])
             ranges[name] = low, sizes[name], self._bounds.get(name, (1, None))[1] or high
         return self.fitted(ranges, sizes)
 
@@ -138,6 +134,21 @@ class SizeSpace:
             corners.append(corner)
         low, opt, high = corners
         return Profile({name: _ordered(low[name], opt[name], high[name]) for name in ranges})
+
+    def _roomy(self, sizes: Sizes, names: Sequence[str]) -> Sizes:
+        def largest(point: Sizes) -> int:
+            return max((evaluate(count, sizes | point) for count in self._counts), default=0)
+
+        highs = {name: 2 * sizes[name] for name in names}
+        if largest(highs) > _MANY_ELEMENTS:
+            # They share one doubling.
+            return {name: math.ceil(sizes[name] * 2 ** (1 / len(names))) for name in names}
+        budget = min(max(_ROOMY_GROWTH * largest({}), _FEW_ELEMENTS), _MANY_ELEMENTS)
+        while True:
+            wider = {name: max(high, min(2 * high, _ROOMY_SIZE)) for name, high in highs.items()}
+            if wider == highs or largest(wider) > budget:
+                return highs
+            highs = wider
 
     def _nearest_valid(self, name: str, wanted: int, valid: Sizes) -> int:
         low, high = self._bounds.get(name, (1, None))
