@@ -17,6 +17,8 @@ _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<text>.*))?'
 )
 _TORCH_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\]torch[/\\]|^torch[/\\]")
+# The whole trace of a node that torch adds after tracing, such as one that reads a size.
+_INSERTED_BY_TORCH = re.compile(r'\A\s*File "[^"]*torch[/\\]fx[/\\]passes[/\\]')
 _PACKAGE_ROOT = Path(__file__).parent.parent
 _OWN_FOLDERS = tuple(f"{_PACKAGE_ROOT / name}/" for name in ("bridge", "graph_fixes"))
 
@@ -50,6 +52,8 @@ class Origin:
     @classmethod
     def from_stack_trace(cls, stack_trace: str, module: str = "") -> Origin | None:
         """The innermost frame that the user can change; torch's own if there is no other."""
+        if _INSERTED_BY_TORCH.search(stack_trace):
+            return None
         frames = [f for f in _FRAME.finditer(stack_trace) if not _is_generated_or_ours(f["file"])]
         frames = [f for f in frames if is_user_file(f["file"])] or frames
         if not frames:

@@ -20,7 +20,9 @@ _FUSED_ATTRIBUTES = ("is_causal", "kv_num_heads", "q_num_heads", "scale", "softm
 
 def is_fusable(node: gs.Node) -> bool:
     """Whether TensorRT's Attention takes the node, once this pass has run."""
-    _, keys, values = node.inputs[:3]
+    queries, keys, values = node.inputs[:3]
+    if queries is keys:  # TensorRT-RTX's builder crashes on that.
+        return False
     mask, has_past = query.operand(node, 3), query.operand(node, 4) is not None
     if keys.shape is None or values.shape is None or keys.shape[-1] != values.shape[-1]:
         return False

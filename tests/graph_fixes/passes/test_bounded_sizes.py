@@ -55,17 +55,14 @@ def feeds(*counts):
             's = Unsqueeze(rows, one) y = GRU<hidden_size=3, direction="bidirectional">(s, w, r)',
         ),
         (
-            "float[1,1,4,4]",
-            "h = Unsqueeze(rows, zero) k = Unsqueeze(h, zero) a = Attention(k, k, k) t = Transpose<perm=[0,1,3,2]>(a) y = MatMul(t, k)",
+            "float[1,1,u,4]",
+            "h = Unsqueeze(rows, zero) k = Unsqueeze(h, zero) q = Neg(k) y = Attention(q, k, k)",
         ),
     ],
     ids=lambda text: text.split("y = ")[-1][:7],
 )
 def test_padding_never_reaches_a_result(result, nodes):
-    # The builder crashes on the original where Attention follows NonZero, so it is not asked.
-    refused = "Attention" not in nodes
-    model = after_selecting(result, nodes)
-    mended(bounded_sizes, model, *feeds(4, 3, 9), refused=refused, n=(1, 9, 12))
+    mended(bounded_sizes, after_selecting(result, nodes), *feeds(4, 3, 9), n=(1, 9, 12))
 
 
 RANGE = """g (int64 limit) => (int64 y) <int64 zero = {0}, int64 one = {1}> {

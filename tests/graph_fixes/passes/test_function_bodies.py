@@ -10,6 +10,7 @@ from mending import integers, left_alone, mended
     [
         ("float[1,2,n,8] y", "y = Attention<softcap=2.0, is_causal=1>(x, x, x)"),
         ("float[1,2,n,8] y, float[1,2,n,1] mean", "y, mean = LayerNormalization(x, scale)"),
+        ("float[1,2,n,8] y", "y = Attention(x, x, x)"),
         ("float y", "y = SoftmaxCrossEntropyLoss(x, labels)"),
     ],
 )
