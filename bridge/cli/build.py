@@ -8,9 +8,11 @@ of bridge.export_and_build.
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from bridge.cli import option_flags, shape_flags
 from bridge.cli.output import Result
+from bridge.errors import UsageError
 
 EXAMPLES = """
 onnx-bridge build model.onnx -o bundle --size batch=1:8:32 --precision fp16
@@ -48,6 +50,10 @@ def run(args: argparse.Namespace) -> Result:
     options = option_flags.read(
         args, verify=not args.no_verify, cache=not args.no_cache, max_data_size=args.max_data_size
     )
+    folder = Path(args.output).expanduser().resolve()
+    for read in filter(None, (args.model, args.load_inputs)):
+        if Path(read).exists() and Path(read).resolve().is_relative_to(folder):
+            raise UsageError(f"{read} lies in {args.output}, which the bundle would replace.")
     from bridge.cli import models
     from bridge.pipeline import export_and_build
 

@@ -41,8 +41,8 @@ class Evidence:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, FixError | BuildError | VerificationError):
-            # A full disk or a crashing pass must not hide the error that the user came to see.
-            with contextlib.suppress(OSError, BridgeError):
+            # A full disk, or a graph too broken to save, must not hide the error itself.
+            with contextlib.suppress(Exception):
                 if graphs := self._graphs(error):
                     command = shlex.join(self._keep(graphs, getattr(error, "inputs", None)))
                     advice = f"To shrink this to a few nodes for a bug report, run:\n  {command}"

@@ -66,6 +66,8 @@ def require_distinct(written: Sequence[PathLike | None], read: Sequence[Any]) ->
     """Refuse to write over a file that is read, into a folder that is read, or twice."""
     taken = [Path(item).expanduser() for item in read if isinstance(item, str | os.PathLike)]
     for path in (Path(name).expanduser() for name in written if name is not None):
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} exists and is not a file; choose another name.")
         for other in taken:
             is_linked = path.exists() and other.exists() and path.samefile(other)
             if is_linked or path.resolve().is_relative_to(other.resolve()):

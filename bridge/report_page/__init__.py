@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from bridge import shapes
-from bridge.report import FAILED, NOT_RUN, PASSED, Check, Report
+from bridge.report import FAILED, NOT_RUN, PASSED, Check, KeptNode, Report, SourceLine
 from bridge.report_page.plot import error_plot
 
 _STAGES = {
@@ -28,11 +30,16 @@ def _filled(template: str, report: Report) -> str:
     stages: dict[str, list[Check]] = {}
     for check in report.checks:
         stages.setdefault(check.stage, []).append(check)
-    return (
-        _environment()
-        .get_template(template)
-        .render(report=report, tone=_tone(report), stages=stages, plot=error_plot(report.checks))
-    )
+    kept: dict[tuple[SourceLine, str], list[KeptNode]] = {}
+    for node in report.kept_float32:
+        kept.setdefault((node.line, node.why), []).append(node)
+    page, plot = _environment().get_template(template), error_plot(report.checks)
+    return page.render(report=report, tone=_tone(report), stages=stages, kept=kept, plot=plot)
+
+
+def _tally(checks: Sequence[Check]) -> str:
+    counts = collections.Counter(check.status for check in checks)
+    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
 
 
 def _tone(report: Report) -> str:
@@ -59,6 +66,7 @@ def _environment() -> Any:
         "sizes": shapes.describe,
         "stage": lambda name: _STAGES.get(name, name),
         "share": lambda share: "<0.1%" if 0 < share < 1e-3 else f"{share:.1%}",
+        "tally": _tally,
         "tone": {PASSED: "good", FAILED: "bad", NOT_RUN: "partial"}.get,
     }
     return environment

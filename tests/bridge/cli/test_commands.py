@@ -100,6 +100,11 @@ def test_inspect(bundle):
     assert "batch=1:4:64" in planted.command("inspect", bundle).out
 
 
+def test_a_bundle_is_not_built_over_its_own_source(bundle):
+    ran = planted.command("build", bundle / "model.onnx", "-o", bundle, "--size=batch=1")
+    assert ran.status == 2 and "would replace" in ran.err
+
+
 def test_bench_names_the_slowest_line(bundle):
     words = "bench", bundle, "--backend=onnxruntime", "--seconds=0.1"
     found = planted.command(*words, "--shapes=x:64x8", "--json").json

@@ -49,13 +49,15 @@ def initializers_as_inputs():
 def subgraph():
     return graphs.parse("""g (float[n, 4] x) => (float[n, 4] y) {
         count = Constant<value = int64 {3}>() go = Constant<value = bool {1}>()
-        y = Loop(count, go, x) <body = b (int64 i, bool c, float[n, 4] s) => (bool d, float[n, 4] t) {
+        y = Loop(count, go, x) <body =
+          b (int64 i, bool c, float[n, 4] s) => (bool d, float[n, 4] t) {
             d = Identity(c) u = Tanh(s) t = Add(u, x) }> }""")
 
 
 def local_function():
     return onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18, "my" : 1]>
-        g (float[n, 4] x) => (float[n, 4] y) { a = my.Leaky<slope=0.3>(x) y = my.Leaky<slope=2.0>(a) }
+        g (float[n, 4] x) => (float[n, 4] y) {
+            a = my.Leaky<slope=0.3>(x) y = my.Leaky<slope=2.0>(a) }
         <domain: "my", opset_import: ["" : 18]>
         Leaky <slope> (p) => (q) { q = LeakyRelu<alpha: float = @slope>(p) }""")
 
@@ -71,7 +73,36 @@ def quantized():
     )
 
 
+def odd_boundary():
+    """An output that is the input, one that is a weight, one read again, and one of no shape."""
+    text = """g (float[n, 4] x) => (float[n, 4] a, float[n, 4] x, float[4] w, float[] y) {
+        a = Add(x, w) y = Relu(a) }"""
+    return graphs.parse(text, w=graphs.normal(4))
+
+
+def other_types():
+    return graphs.parse("""g (float[n, 4] x) => (double[n, 4] y, bool[n, 4] b, int64 k) {
+        y = Cast<to=11>(x) b = Cast<to=9>(x) k = Size(x) }""")
+
+
+def stale_shapes():
+    """Inner shapes that are true of the export's example alone."""
+    text = """g (float[n, 4] x) => (float[n, 4] y) <float[1, 4] a> {
+        a = Relu(x) s = Shape(a) y = Reshape(x, s) }"""
+    return graphs.parse(text)
+
+
+def opset_7():
+    text = """g (float[n, 4] x) => (float[n, 2] y) {
+        a = Softmax(x) y = Slice<starts=[0], ends=[2], axes=[1]>(a) }"""
+    return graphs.parse(text, opset=7)
+
+
 ORDINARY = [
+    odd_boundary,
+    other_types,
+    stale_shapes,
+    opset_7,
     old_opset,
     unnamed_axes_and_odd_names,
     minus_one_axis,
@@ -103,7 +134,7 @@ def test_ordinary_files_are_fixed_and_built(tmp_path, make):
     flags = f"--minShapes={name}:1x4", f"--maxShapes={name}:[5,4]"
     ran = planted.command("build", path, "-o", tmp_path / "bundle", *flags)
     assert ran.status == 0, ran
-    actual = bridge.load(tmp_path / "bundle", "onnxruntime")(**feed)
+    actual = bridge.load(tmp_path / "bundle", "onnxruntime").run([feed[name]])[0]
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert contents(tmp_path) == before
 

@@ -24,7 +24,7 @@ def profiles(words, dims=DIMS):
     "text",
     [
         "--minShapes=x:1x3x9,a/b:0:1 --optShapes=x:8x3x9,a/b:0:8 --maxShapes=x:32x3x9,a/b:0:32",
-        "--trt-min-shapes x:[1,3,9] a/b:0:[1] --trt-opt-shapes x:[8,3,9] --trt-max-shapes x:[32,3,9]",
+        "--trt-min-shapes x:[1,3,9] a/b:0:[1] --shapes x:[8,3,9] --trt-max-shapes x:[32,3,9]",
         "--trt-min-shapes x:1x3x9 --optShapes=x:[8,3,9],a/b:0:[8] --maxShapes x:32X3X9,",
         "--minShapes x:[1, 3, 9] --shapes 'x: [8, 3, 9]' --maxShapes=x:32x3x9 flag:[]",
         "--minShapes=\"'a/b:0':1\" --optShapes=a*:8,flag:scalar --maxShapes=a/b:0:32 --size side=9",
@@ -59,7 +59,7 @@ def test_random_names_and_shapes_in_either_spelling():
     "text",
     [
         "--size batch=1:4:4 --size batch=8",
-        "--trt-min-shapes a*:[1] --trt-min-shapes a*:[8] --trt-max-shapes a*:[4] --trt-max-shapes a*:[8]",
+        "--trt-min-shapes a*:[1] --trt-min-shapes a*:[8] --maxShapes a*:[4] --maxShapes a*:[8]",
         "--profile=0 --minShapes=a*:1 --maxShapes=a*:4 --profile=1 --shapes=a*:8",
     ],
 )
