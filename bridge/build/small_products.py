@@ -14,12 +14,20 @@ import onnx_ir as ir
 _SHORT_SUM = 4
 # With fixed shapes, this many multiplications take no longer than launching a kernel.
 _MOST_MULTIPLICATIONS = 2**17
+# The builder fuses such sums into each other, and its time grows exponentially with their chain.
+_LONGEST_CHAIN = 2
 
 
 def spell_out_small_products(model: ir.Model) -> None:
-    for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
-        if node.domain == "" and node.op_type in ("MatMul", "Gemm") and _is_small(node):
-            _replace(node)
+    chosen, depths = [], dict[ir.Node, int]()
+    for node in model.graph:
+        depths[node] = max((depths.get(before, 0) for before in node.predecessors()), default=0)
+        is_product = node.domain == "" and node.op_type in ("MatMul", "Gemm")
+        if is_product and depths[node] < _LONGEST_CHAIN and _is_small(node):
+            chosen.append(node)
+            depths[node] += 1
+    for node in chosen:
+        _replace(node)
 
 
 def _is_small(node: ir.Node) -> bool:

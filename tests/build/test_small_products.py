@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 import torch
@@ -9,7 +10,7 @@ from models import assert_matches, convert
 
 
 def spelled_out(model):
-    copy = ir.from_proto(model)
+    copy = ir.from_proto(onnx.shape_inference.infer_shapes(model))
     spell_out_small_products(copy)
     return ir.to_proto(copy)
 
@@ -36,6 +37,12 @@ def test_other_products_stay(dtype, rows):
         y = MatMul(a, b)
     }}""")
     assert ops(spelled_out(model)) == ["MatMul"]
+
+
+def test_a_long_chain_keeps_its_later_products():
+    steps = "\n".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(24))
+    result = spelled_out(parse(f"g (float[3, 3] x0) => (float[3, 3] x24) {{ {steps} }}"))
+    assert ops(result).count("MatMul") == 22
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ RULES.distrusts(aten.det.default, aten.linalg_det.default, aten.logdet.default)
 
 Tensors = tuple[Tensor, ...]
 
-# With these, matrix_exp is exact to float32 for norms up to 2**16.
+# With these, matrix_exp converges for norms up to 2**16.
 _MOST_SQUARINGS = 16
 _TAYLOR_TERMS = 10
 
@@ -173,9 +173,9 @@ def matrix_exp(a: Tensor) -> Tensor:
     halvings = norm.clamp(min=1).log2().ceil()
     a, result = a * torch.exp2(-halvings), eye
     for term in range(_TAYLOR_TERMS, 0, -1):
-        result = eye + matrices.product(a, result) / term
+        result = eye + a @ result / term
     for step in range(_MOST_SQUARINGS):
-        result = torch.where(halvings > step, matrices.product(result, result), result)
+        result = torch.where(halvings > step, result @ result, result)
     return torch.where(halvings > _MOST_SQUARINGS, math.nan, result)
 
 

@@ -37,10 +37,6 @@ def identity(rows: Size, columns: Size, like: Tensor) -> Tensor:
     return (positions(rows, like)[:, None] == positions(columns, like)).to(like.dtype)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
-
-
 def _row(a: Tensor, k: int) -> Tensor:
     return a.narrow(-2, k, 1)
 
