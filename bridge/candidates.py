@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ from bridge.report import Report
 from bridge.runtime import Engine, PlanFile, cuda
 from bridge.verify import Verifier
 from graph_fixes import Model, Pass
+from graph_fixes.pages import release_pages
 
 _HALF = ("fp16", "bf16")
 # Each search mends the smallest case that failed; another may fail after it.
@@ -31,7 +33,7 @@ _MOST_SEARCHES = 3
 # A search aims below the tolerance, since the engine rounds in other places than onnxruntime.
 _SEARCH_SHARE = 0.8
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
-_LARGE_BYTES = 2**30
+_LARGE_BYTES = 2**29
 
 
 @dataclass
@@ -139,6 +141,9 @@ class Candidates:
                 graph_fixes.save(final, folder / bundle.GRAPH_FILE)
                 # From here on the weights are the file's pages, and not a second copy in memory.
                 final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
+                release_pages(self.fixed.model)
+                if _is_large(folder):
+                    gc.collect()  # A graph is a cycle, and the converted one holds its weights.
             self.evidence.final = final
             manifest, engine = self._build(folder, final, tolerance)
             on_failure.callback(engine.close)
@@ -180,7 +185,7 @@ class Candidates:
             engine.backend.compile_kernels()
             return whole, engine
 
-        is_large = sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_BYTES
+        is_large = _is_large(folder)
         with building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans:
             ready = _in_background(lambda: opened(plans()))
             if is_large:
@@ -202,6 +207,10 @@ class Candidates:
             if was_converted and not cuda.device_count():
                 self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
             return self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
+
+
+def _is_large(folder: Path) -> bool:
+    return sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_BYTES
 
 
 def _in_background(

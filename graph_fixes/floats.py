@@ -20,6 +20,7 @@ _SCHEMA_NAMES = dict(
 )
 # The attribute that decides a result's type, where no input does.
 _TYPE_ATTRIBUTES = {"Cast": "to", "EyeLike": "dtype"}
+_LARGE_MODEL_BYTES, _LARGE_WEIGHT_BYTES = 256 << 20, 1 << 20
 
 # The type that a node is to compute in; None leaves it as it is.
 Choice = Callable[[gs.Node], np.dtype | None]
@@ -48,9 +49,15 @@ def widen(model: Model, *, rounding: bool = False) -> None:
     With `rounding`, every such result is rounded to its half type and back. That shows the
     overflow and the error of real half arithmetic, which onnxruntime's CPU provider hides.
     """
+    narrow_weights = _large_half_weights(model)
     for graph in list(model.graphs()):
         nodes = []
         for node in graph.nodes:
+            for index, tensor in enumerate(node.inputs):
+                if tensor.name in narrow_weights:
+                    wide = gs.Variable(model.fresh_name(tensor.name), FLOAT32, tensor.shape)
+                    node.inputs[index] = wide
+                    nodes.append(_cast(model, tensor, wide, FLOAT32, node))
             nodes.append(node)
             halves = [
                 (i, t, t.dtype) for i, t in enumerate(node.outputs) if t.dtype in query.HALF_TYPES
@@ -70,10 +77,26 @@ def widen(model: Model, *, rounding: bool = False) -> None:
         graph.nodes = nodes
     for graph in model.graphs():
         for tensor in graph.tensors().values():
+            if tensor.name in narrow_weights:
+                continue
             if tensor.dtype in query.HALF_TYPES and isinstance(tensor, gs.Constant):
                 tensor.values = tensor.values.astype(FLOAT32)
             elif tensor.dtype in query.HALF_TYPES:
                 tensor.dtype = FLOAT32
+
+
+def _large_half_weights(model: Model) -> set[str]:
+    """A large model's weights are widened as they are read: a whole copy is twice their size."""
+    sizes = {
+        tensor.name: tensor.values.nbytes
+        for graph in model.graphs()
+        for tensor in graph.tensors().values()
+        if isinstance(tensor, gs.Constant) and tensor.dtype in query.HALF_TYPES
+    }
+    if sum(sizes.values()) < _LARGE_MODEL_BYTES:
+        return set()
+    outputs = {tensor.name for graph in model.graphs() for tensor in graph.outputs}
+    return {name for name, size in sizes.items() if size >= _LARGE_WEIGHT_BYTES} - outputs
 
 
 def float_types(model: Model) -> set[np.dtype]:

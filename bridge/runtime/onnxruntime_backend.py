@@ -71,6 +71,8 @@ def open_session(path: Path, *, verbose: bool = False) -> Any:
         options.log_severity_level = _FATAL_ONLY
     # The graph must run as it is written: onnxruntime's own rewrites could hide a fault or add one.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the file's order, so that a weight is cast when it is read, and not all of them first.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Spinning threads would take the cores from PyTorch and the builder, which run in between.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:

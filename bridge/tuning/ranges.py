@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 import graph_fixes
 from bridge import cache
@@ -16,6 +17,7 @@ from bridge.runtime import OnnxRuntimeBackend, arrays
 from bridge.signature import Output, Signature
 from graph_fixes import Model, floats, query
 from graph_fixes.build import Builder
+from graph_fixes.pages import release_pages
 
 # Other inputs reach somewhat larger values than those that were measured.
 _HEADROOM = 4
@@ -48,30 +50,37 @@ def measure_peaks(
     """By tensor name. Empty where onnxruntime cannot run the graph, which verification reports."""
     probe = graph_fixes.clone(model)
     floats.widen(probe)
-    tensors = [
-        tensor
-        for tensor in probe.graph.tensors().values()
-        if query.constant(tensor) is None and tensor.dtype == floats.FLOAT32
-    ]
-    if not tensors:
-        return {}
     edit = Builder(probe, None)
-    largest = (edit.op("ReduceMax", edit.op("Abs", t), keepdims=0) for t in tensors)
-    result = edit.op("Concat", *(edit.unsqueeze(value, 0) for value in largest), axis=0)
+    largest: dict[str, gs.Tensor] = {}
+
+    def measure(tensors: Iterable[gs.Tensor]) -> None:
+        for tensor in (tensor for tensor in tensors if tensor.dtype == floats.FLOAT32):
+            peak = edit.op("ReduceMax", edit.op("Abs", tensor), keepdims=0)
+            largest[tensor.name] = edit.unsqueeze(peak, 0)
+
+    # Each right after its node, so that onnxruntime need not keep every tensor to the end.
+    measure(probe.graph.inputs)
+    for node in probe.graph.nodes:
+        edit.nodes.append(node)
+        measure(node.outputs)
+    if not largest:
+        return {}
+    result = edit.op("Concat", *largest.values(), axis=0)
     result.dtype = floats.FLOAT32
-    probe.graph.nodes += edit.nodes
+    probe.graph.nodes = edit.nodes
     probe.graph.outputs = [result]
     outputs = (Output(result.name, "float32", "float32", None),)
-    peaks = np.zeros(len(tensors), np.float32)
+    peaks = np.zeros(len(largest), np.float32)
     with cache.Workspace() as folder, contextlib.suppress(RunError):
         graph_fixes.save(probe, folder / "model.onnx")
+        release_pages(probe)
         backend = OnnxRuntimeBackend(
             folder / "model.onnx", replace(signature, outputs=outputs, limits=())
         )
         for inputs in calls:
             [found] = backend.run(None, list(map(arrays.to_graph, inputs, signature.inputs)))
             peaks = np.fmax(peaks, np.where(np.isfinite(found), found, 0))
-    return dict(zip((tensor.name for tensor in tensors), peaks.tolist(), strict=True))
+    return dict(zip(largest, peaks.tolist(), strict=True))
 
 
 def _weight_peak(values: np.ndarray) -> float:

@@ -17,6 +17,7 @@ from bridge.shapes import Profile
 from bridge.signature import Signature
 from bridge.verify.cases import Run
 from graph_fixes import Model, floats, query
+from graph_fixes.pages import release_pages
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> 
         floats.widen(model, rounding=True)
     with cache.Workspace() as folder:
         graph_fixes.save(model, folder / "model.onnx")
-        del model
+        release_pages(model)
         try:
             backend = OnnxRuntimeBackend(folder / "model.onnx", signature)
         except RunError as error:

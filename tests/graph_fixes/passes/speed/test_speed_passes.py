@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import graph_fixes
+from graph_fixes import Target
+from graph_fixes.passes.speed.causal_attention import causal_attention
+from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
+from graph_fixes.passes.speed.thin_convolution import thin_convolution
+from graph_fixes.passes.speed.unfused_attention import unfused_attention
+from graphs import builds, changed_by, fixed, normal, ops, parse, run
+
+
+def convolution(kernel, stride, pads, channels=3, size=24):
+    return parse(
+        f"""
+        g (float[n, {channels}, {size}, 12] x) => (float[n, 5, ?, ?] y) {{
+            y = Conv<strides = [{stride}, {stride}], pads = {pads}>(x, w, b)
+        }}""",
+        w=normal(5, channels, kernel, kernel),
+        b=normal(5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pads"),
+    [(7, 2, [3] * 4), (4, 4, [0] * 4), (3, 2, [1] * 4), (3, 2, [0, 0, 1, 1]), (11, 4, [2] * 4)],
+)
+def test_a_thin_convolution_loses_its_stride(kernel, stride, pads):
+    feeds = [{"x": normal(n, 3, 24, 12)} for n in (1, 3)]
+    result = fixed(convolution(kernel, stride, pads), *feeds, tolerance=1e-4)
+    [weight] = [each for each in result.graph.initializer if len(each.dims) == 4]
+    assert weight.dims[1] % 8 == 0
+
+
+@pytest.mark.parametrize("near_miss", [{"channels": 8}, {"size": 23}, {"size": "h"}])
+def test_other_convolutions_are_left_alone(near_miss):
+    assert not changed_by(thin_convolution, convolution(3, 2, [1] * 4, **near_miss))
+
+
+def attention(mask):
+    return parse(
+        f"""
+        g (float[1, 4, seq, 8] q, float[1, 2, seq, 8] k, bool[seq, seq] given) => (float[1, 4, seq, 8] y) {{
+            sizes = Shape(q)
+            length = Gather(sizes, two)
+            columns = Range(zero, length, one)
+            rows = Unsqueeze(columns, last)
+            distance = Sub(rows, columns)
+            causal = GreaterOrEqual(distance, zero)
+            near = Less(distance, window)
+            mask = {mask}
+            y = Attention(q, k, k, mask)
+        }}""",
+        23,
+        last=np.array([1]),
+        **{name: np.array(n) for name, n in [("zero", 0), ("one", 1), ("two", 2), ("window", 20)]},
+    )
+
+
+def attention_feed(seq):
+    given = np.eye(seq, dtype=bool) | (normal(seq, seq) > 0)
+    return {"q": normal(1, 4, seq, 8), "k": normal(1, 2, seq, 8, seed=1), "given": given}
+
+
+@pytest.mark.parametrize("mask", ["Identity(causal)", "And(causal, near)", "Identity(near)"])
+def test_a_mask_that_follows_from_the_sizes_goes(mask):
+    feeds = map(attention_feed, (1, 7, 20))
+    assert ops(fixed(attention(mask), *feeds, target=Target({"seq": (1, 20)}))) == ["Attention"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "ranges"),
+    [
+        ("And(causal, near)", {"seq": (1, 21)}),
+        ("And(causal, given)", {"seq": (1, 9)}),
+        ("Identity(causal)", {}),
+    ],
+)
+def test_a_window_data_or_an_unknown_range_keeps_the_mask(mask, ranges):
+    assert not changed_by(causal_attention, attention(mask), Target(ranges))
+
+
+@pytest.mark.parametrize("mask", ["Identity(causal)", "Identity(given)"])
+def test_unfused_attention_gives_the_same(mask):
+    model = graph_fixes.fix(attention(mask), Target({"seq": (1, 9)}))
+    result = graph_fixes.fix(model, passes=[unfused_attention])
+    assert "Attention" not in ops(result)
+    np.testing.assert_allclose(
+        run(result, attention_feed(6))[0], run(model, attention_feed(6))[0], atol=1e-5
+    )
+
+
+def recurrent(op, direction, extra=""):
+    count, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3}[op]
+    return parse(
+        f"""
+        g (float[seq, n, 3] x, float[{count}, n, 5] h) => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{
+            y, last = {op}<hidden_size = 5, direction = "{direction}" {extra}>(x, w, r, b, "", h)
+        }}""",
+        w=normal(count, gates * 5, 3),
+        r=normal(count, gates * 5, 5, seed=1),
+        b=normal(count, gates * 10, seed=2),
+    )
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("op", "extra"), [("LSTM", ""), ("GRU", ", linear_before_reset = 1")])
+def test_a_recurrent_layer_as_a_loop_gives_the_same(op, extra, direction):
+    model = recurrent(op, direction, extra)
+    result = graph_fixes.fix(model, passes=[recurrent_loop])
+    assert op not in ops(result)
+    for seq, n in [(1, 1), (6, 3)]:
+        feed = {"x": normal(seq, n, 3), "h": normal(1 + (direction == "bidirectional"), n, 5)}
+        for actual, expected in zip(run(result, feed), run(model, feed), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+    assert direction != "bidirectional" or builds(result, seq=(1, 4, 9), n=(1, 2, 3))
+
+
+@pytest.mark.parametrize(("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", "")])
+def test_other_cells_are_left_to_tensorrt(op, extra):
+    assert ops(graph_fixes.fix(recurrent(op, "forward", extra), passes=[recurrent_loop])) == [op]
