@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import onnx_graphsurgeon as gs
 
@@ -46,11 +46,15 @@ def reads_data(node: gs.Node, from_data: Container[str]) -> bool:
 
 
 def sources(model: Model) -> list[gs.Node]:
-    """In the main graph, in order."""
-    from_data, found = {tensor.name for tensor in model.graph.inputs}, []
-    for node in model.graph.nodes:
+    """In order, with those of a subgraph before its node."""
+    return list(_sources(model.graph, {tensor.name for tensor in model.graph.inputs}))
+
+
+def _sources(graph: gs.Graph, from_data: set[str]) -> Iterator[gs.Node]:
+    for node in graph.nodes:
+        for inner in (value for value in node.attrs.values() if isinstance(value, gs.Graph)):
+            yield from _sources(inner, from_data)
         if is_source(node, from_data):
-            found.append(node)
+            yield node
         if reads_data(node, from_data):
             from_data.update(tensor.name for tensor in node.outputs if not tensor.is_empty())
-    return found

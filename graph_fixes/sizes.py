@@ -83,6 +83,9 @@ class _Tracer:
             return self.trace(node.inputs[0], depth) if node.outputs[0].dtype != np.bool_ else None
         if node.op in ("Gather", "Slice"):
             return _picked(node, self.trace(node.inputs[0], depth))
+        if node.op == "ScatterElements" and node.attrs.get("reduction", "none") == "none":
+            data, updates = (self.trace(tensor, depth) for tensor in node.inputs[::2])
+            return _overwritten(data, integers(node.inputs[1]), updates)
         if node.op != "Concat" and node.op not in _ELEMENTWISE:
             return None
         traced = [self.trace(tensor, depth) for tensor in node.inputs]
@@ -107,6 +110,15 @@ def _picked(node: gs.Node, data: list[Size] | None) -> list[Size] | None:
     ends = integers(node.inputs[2])
     steps = [1] if operand(node, 4) is None else integers(node.inputs[4])
     return data[first[0] : ends[0]] if ends and steps == [1] else None
+
+
+def _overwritten(
+    data: list[Size] | None, indices: list[int] | None, updates: list[Size] | None
+) -> list[Size] | None:
+    if not data or indices is None or updates is None:
+        return None
+    written = {index % len(data): size for index, size in zip(indices, updates, strict=False)}
+    return [written.get(index, size) for index, size in enumerate(data)]
 
 
 def _arithmetic(apply: Callable[[int, int], int], *, keeps_sign: bool) -> Callable[..., Size]:

@@ -8,11 +8,13 @@ from graph_fixes.passes.bounded_sizes import bounded_sizes
 from graph_fixes.passes.branches import branches
 from graph_fixes.passes.common_nodes import common_nodes
 from graph_fixes.passes.fold_constants import fold_constants
+from graph_fixes.passes.fold_patches import fold_patches
 from graph_fixes.passes.fourier import fourier
 from graph_fixes.passes.function_bodies import function_bodies
 from graph_fixes.passes.grid_sample import grid_sample
 from graph_fixes.passes.implied_axes import implied_axes
 from graph_fixes.passes.integer_math import integer_math
+from graph_fixes.passes.long_scatter import long_scatter
 from graph_fixes.passes.long_sort import long_sort
 from graph_fixes.passes.low_ranks import low_ranks
 from graph_fixes.passes.lstm_weights import lstm_weights
@@ -50,6 +52,7 @@ PASSES = (
     grid_sample,
     fourier,
     upper_triangle,
+    fold_patches,
     pooling,
     nearest_resize,
     # Sizes that depend on the data. Padding gives the scatters and sorts below their bounds.
@@ -59,6 +62,7 @@ PASSES = (
     symbolic_expand,
     reshape_wildcard,
     scatter_reductions,
+    long_scatter,
     # Types and ranks, also of the nodes made above.
     bit_operations,
     narrow_types,

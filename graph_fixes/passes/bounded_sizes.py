@@ -31,7 +31,8 @@ _RULES = {
 
 def _run(model: Model, target: Target) -> Changes:
     model.blockers.clear()
-    if not data_sizes.sources(model):
+    outer = {node.name for node in model.graph.nodes}
+    if not any(node.name in outer for node in data_sizes.sources(model)):
         return []
     pad, nodes, changes = Padder(model, target), [], []
     # What follows a node that has no padded form cannot be judged.
