@@ -10,7 +10,6 @@ from mending import integers, left_alone, mended
     [
         ("float[1,2,n,8] y", "y = Attention<softcap=2.0, is_causal=1>(x, x, x)"),
         ("float[1,2,n,8] y, float[1,2,n,1] mean", "y, mean = LayerNormalization(x, scale)"),
-        ("float[1,2,n,8] y", "y = Attention(x, x, x)"),
         ("float y", "y = SoftmaxCrossEntropyLoss(x, labels)"),
     ],
 )
@@ -18,6 +17,12 @@ def test_operators_that_tensorrt_lacks(outputs, node):
     text = f"g (float[1,2,n,8] x, int64[1,n,8] labels) => ({outputs}) {{ {node} }}"
     feeds = [{"x": normal(1, 2, n, 8), "labels": integers(0, 1, 1, n, 8)} for n in (3, 1)]
     mended(function_bodies, parse(text, 23, scale=normal(8)), *feeds, n=(1, 3, 5))
+
+
+def test_attention_of_a_tensor_to_itself():
+    model = parse("g (float[1,2,n,8] x) => (float[1,2,n,8] y) { y = Attention(x, x, x) }", 23)
+    # The builder is not asked about the original, since it crashes on it.
+    mended(function_bodies, model, {"x": normal(1, 2, 3, 8)}, refused=False, n=(1, 3, 5))
 
 
 def test_a_body_with_branches():
