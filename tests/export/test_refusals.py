@@ -53,7 +53,7 @@ def test_every_operator_is_listed_with_its_line_module_and_advice():
     expected = {
         "return torch.linalg.eigvalsh(x)": "until it converges",
         "noisy = values + torch.randn_like(values)": "random numbers",
-        "return twice(noisy), torch.linalg.inv(x)": "at most 32",
+        "return twice(noisy), torch.linalg.inv(x)": "at most 16",
     }
     for text, why in expected.items():
         assert any(p.origin.text == text and why in p.why for p in error.places), text

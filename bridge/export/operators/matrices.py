@@ -11,8 +11,8 @@ from torch import Tensor
 from bridge.export.operators.axes import Size, positions
 from bridge.export.operators.rules import UnsupportedError
 
-# Each column costs about twenty nodes.
-LARGEST = 32
+# Each column costs about twenty nodes, and the builder slows down faster than they grow.
+LARGEST = 16
 
 
 def steps(size: Size) -> range:
