@@ -157,3 +157,10 @@ def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> T
         return NotImplemented
     choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
     return input[torch.tensor(list(choose(range(input.shape[0]), r)), device=input.device)]
+
+
+@RULES.intercepts(torch.nn.functional.one_hot, aten.one_hot.default)
+def one_hot(input: Tensor, num_classes: Size = -1) -> Tensor:
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = size_from(input.max() + 1)
+    return (input.unsqueeze(-1) == positions(num_classes, input)).long()

@@ -80,3 +80,24 @@ def _product(a: _Term, b: _Term, kept: str) -> _Term:
     y = first @ second if inner else first * second
     y = y.reshape((*y.shape[:-2], *sizes(a, rows), *sizes(b, columns)))
     return y, "".join(batch + rows + columns)
+
+
+@RULES.intercepts(torch.tensordot)
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    if isinstance(dims, Tensor):
+        return NotImplemented
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = _UNNAMED[: a.dim()], list(_UNNAMED[a.dim() : a.dim() + b.dim()])
+    for own, other in zip(*summed, strict=True):
+        right[other] = left[own]
+    wanted = "".join(c for c in [*left, *right] if (c in left) != (c in right))
+    return _arranged(_product((a, left), (b, "".join(right)), wanted), wanted)
+
+
+@RULES.intercepts(torch.kron, Tensor.kron, aten.kron.default)
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.dim(), other.dim())
+    first, second = ([1] * (rank - x.dim()) + list(x.shape) for x in (input, other))
+    a = input.reshape([size for n in first for size in (n, 1)])
+    b = other.reshape([size for n in second for size in (1, n)])
+    return (a * b).reshape([m * n for m, n in zip(first, second, strict=True)])

@@ -29,6 +29,16 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return input.split_with_sizes([size] * (chunks - 1) + [length - size * (chunks - 1)], dim)
 
 
+@RULES.intercepts(torch.tensor_split, Tensor.tensor_split, aten.tensor_split.sections)
+def tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **_: Any) -> Sequence[Tensor]:
+    """torch's tracing fixes which pieces are the longer ones."""
+    length = input.shape[dim]
+    if isinstance(length, int) or not isinstance(sections, int):
+        return NotImplemented
+    sizes = [(length + sections - 1 - piece) // sections for piece in range(sections)]
+    return tuple(input.narrow(dim, sum(sizes[:piece]), size) for piece, size in enumerate(sizes))
+
+
 @RULES.decomposes(aten.pad.default)
 def pad(x: Tensor, widths: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
     """TensorRT cannot wrap around, and ONNX crops only in constant mode."""

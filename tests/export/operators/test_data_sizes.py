@@ -22,5 +22,6 @@ def test_repeats_and_counts():
         by_a_size=lambda x: x.repeat_interleave(x.shape[0], -1),
         counts=lambda x: (x[:, 0].bincount(minlength=2), x[:, 0].bincount(x[:, 1] / 2)),
         selected=lambda x: x.masked_select(x[:, :1] > 1),
+        classes=lambda x: torch.nn.functional.one_hot(x[0]),
         first_five=lambda x: torch.nonzero_static(x, size=5),
     )

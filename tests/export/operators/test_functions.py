@@ -55,6 +55,19 @@ def test_cutting_and_joining():
         {"n": (5, 7, 12)},
         halves=lambda x: torch.cat([x, x + 1]).chunk(2),
         uneven=lambda x: x.chunk(3),
+        sections=lambda x: x.tensor_split(3),
         stacked=lambda x: (torch.hstack([x, x]), torch.vstack([x[0], x])),
         diagonal=lambda x: x[:4].diagonal_scatter(x[0, :3], 1),
+    )
+
+
+def test_tensors_made_from_a_dynamic_size():
+    check(
+        lambda n: (torch.randn(n),),
+        ({0: "n"},),
+        {"n": (1, 6, 11)},
+        line=lambda x: (torch.linspace(-1, 2, x.shape[0]), torch.linspace(0, x.shape[0], 4)),
+        eye=lambda x: torch.eye(x.shape[0]),
+        windows=lambda x: (torch.hann_window(x.shape[0]), torch.blackman_window(x.shape[0], False)),
+        frequencies=lambda x: (torch.fft.fftfreq(x.shape[0], 0.5), torch.fft.rfftfreq(x.shape[0])),
     )

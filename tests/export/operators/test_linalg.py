@@ -40,5 +40,6 @@ def test_einsum():
         diagonal=lambda a, b: (torch.einsum("bii->b", a), torch.einsum("bii,bik->ikb", a, b)),
         outer=lambda a, b: torch.einsum("bij,ckl->bcil", a, b),
         broadcast=lambda a, b: torch.einsum("...ij,...jk->...ik", a[:1, :, :1], b[:, None]),
+        tensordot=lambda a, b: (torch.tensordot(a, b, ([0, 2], [0, 1])), a.kron(b[0])),
         scalar=lambda a, b: torch.einsum(",bij->", a[0, 0, 0], b),
     )

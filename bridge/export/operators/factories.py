@@ -1,0 +1,72 @@
+"""Tensors made from a size alone. torch's tracing freezes that size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.export.operators.axes import Size
+from bridge.export.operators.rules import Rules, aten
+
+RULES = Rules()
+
+
+def _is_dynamic(*sizes: Any) -> bool:
+    return any(isinstance(size, torch.SymInt | torch.SymFloat) for size in sizes)
+
+
+def _typed(x: Tensor, settings: dict[str, Any]) -> Tensor:
+    return x.to(settings.get("dtype") or torch.get_default_dtype())
+
+
+def _counting(count: Size, settings: dict[str, Any]) -> Tensor:
+    return torch.arange(count, device=settings.get("device"))
+
+
+@RULES.intercepts(torch.linspace, aten.linspace.default)
+def linspace(start: Any, end: Any, steps: Size, **settings: Any) -> Tensor:
+    if not _is_dynamic(start, end, steps):
+        return NotImplemented
+    place = _counting(steps, settings)
+    gaps = place.new_full((), steps - 1).clamp(min=1)
+    return _typed(place * (end - start) / gaps + start, settings)
+
+
+def _cosine_window(
+    weights: Sequence[float],
+    window_length: Size,
+    periodic: bool = True,
+    *shape: float,
+    **settings: Any,
+) -> Tensor:
+    if not _is_dynamic(window_length) or shape or settings.keys() & {"alpha", "beta"}:
+        return NotImplemented
+    place = _counting(window_length, settings)
+    length = place.new_full((), window_length)
+    angle = 2 * math.pi * place / (length if periodic else length - 1)
+    window = sum(weight * (k * angle).cos() for k, weight in enumerate(weights))
+    return _typed(torch.where(length == 1, 1, window), settings)
+
+
+for _function, _weights in (
+    (torch.hann_window, (0.5, -0.5)),
+    (torch.hamming_window, (0.54, -0.46)),
+    (torch.blackman_window, (0.42, -0.5, 0.08)),
+):
+    RULES.intercepts(_function)(functools.partial(_cosine_window, _weights))
+
+
+@RULES.intercepts(torch.fft.fftfreq, aten.fft_fftfreq.default)
+def fftfreq(n: Size, d: float = 1.0, **settings: Any) -> Tensor:
+    place = _counting(n, settings)
+    return _typed(torch.where(2 * place < n, place, place - n) / n / d, settings)
+
+
+@RULES.intercepts(torch.fft.rfftfreq, aten.fft_rfftfreq.default)
+def rfftfreq(n: Size, d: float = 1.0, **settings: Any) -> Tensor:
+    return _typed(_counting(n // 2 + 1, settings) / n / d, settings)

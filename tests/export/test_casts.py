@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+import bridge
+from models import assert_matches, convert
+
+
+def test_casts_of_tensor_values_are_traced():
+    def mean_so_far(x, lengths):
+        longest = int(lengths.max())
+        assert isinstance(x.dim(), int)
+        return x[:, :longest].sum(1) / float(lengths.sum().item()), x[:, int(lengths[0].item()) - 1]
+
+    engine = convert(mean_so_far, (torch.randn(2, 9), torch.tensor([3, 5])))
+
+    for lengths in ([1, 1], [9, 2], [4, 7]):
+        assert_matches(engine, mean_so_far, torch.randn(2, 9), torch.tensor(lengths))
+    assert not {"int", "float"} & set(globals())
+
+
+def test_a_loop_over_a_cast_is_still_refused():
+    def repeated(x):
+        return sum(x for _ in range(int(x.sum())))
+
+    with pytest.raises(bridge.ExportError, match="control flow depends on its data"):
+        convert(repeated, (torch.ones(3),))
+    assert "int" not in globals()
