@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import threading
 from typing import Any
 
 from bridge.errors import UsageError
@@ -53,6 +54,9 @@ class Library:
         self.version: str = self.api.__version__
         self.is_rtx = name == RTX
         self.verbose = False
+        # Held for every call on an engine or context. TensorRT-RTX 1.5 crashes if one thread
+        # enqueues while another makes a context. Replaying a CUDA graph needs no lock.
+        self.lock = threading.RLock()
         self._errors: collections.deque[str] = collections.deque(maxlen=64)
         self.logger = self._make_logger()
         if not self.is_rtx:
