@@ -45,7 +45,7 @@ class Evidence:
             with contextlib.suppress(Exception):
                 if graphs := self._graphs(error):
                     command = shlex.join(self._keep(graphs, getattr(error, "inputs", None)))
-                    advice = f"To shrink this to a few nodes for a bug report, run:\n  {command}"
+                    advice = f"To narrow this down to a few nodes, for a bug report:\n  {command}"
                     error.advice = "\n".join(filter(None, [error.advice, advice]))
 
     def _graphs(self, error: BridgeError) -> dict[str, Model]:

@@ -6,7 +6,7 @@ import collections
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ from graph_fixes import Origin
 # Enough for kernels to be compiled and a CUDA graph to be captured.
 _WARM_UP = 5
 _FEWEST_RUNS = 10
+_LOOPS = ("GRU", "LSTM", "Loop", "RNN", "Scan")
+_NO_NODE = Origin(text="layers that the runtime added, such as copies")
 
 
 @dataclass(frozen=True)
@@ -151,19 +153,26 @@ def bench(
 
 def by_line(times: Sequence[layers.Layer], graph: Path) -> list[LineTime]:
     nodes = {n.name: n for n in ir.traversal.RecursiveGraphIterator(ir.load(graph).graph)}
+    # TensorRT does not say which node the layers of a loop come from.
+    loops = [name for name, node in nodes.items() if name and node.op_type in _LOOPS]
     spent: dict[Origin, float] = collections.defaultdict(float)
-    ops: dict[Origin, list[str]] = collections.defaultdict(list)
+    modules: dict[Origin, set[str]] = collections.defaultdict(set)
+    ops: dict[Origin, set[str]] = collections.defaultdict(set)
     for layer in times:
-        own: dict[Origin, list[str]] = collections.defaultdict(list)
-        for name in filter(nodes.__contains__, layer.nodes):
+        own = set()
+        for name in [name for name in layer.nodes if name in nodes] or loops:
             origin = Origin.from_metadata(nodes[name].metadata_props) or Origin(module=name)
-            own[origin].append(nodes[name].op_type)
-        for origin, types in (own or {Origin(module=layer.name): []}).items():
-            spent[origin] += layer.ms / max(len(own), 1)
-            ops[origin] += types
+            own.add(line := replace(origin, module="") if origin.file else origin)
+            modules[line].add(origin.module)
+            ops[line].add(nodes[name].op_type)
+        for line in own or [_NO_NODE]:
+            spent[line] += layer.ms / max(len(own), 1)
     total = sum(spent.values()) or 1.0
-    lines = (LineTime(o, ms, ms / total, list(dict.fromkeys(ops[o]))) for o, ms in spent.items())
-    return sorted(lines, key=lambda line: -line.ms)
+    lines = []
+    for line, ms in sorted(spent.items(), key=lambda entry: -entry[1]):
+        origin = replace(line, module=min(modules[line])) if len(modules[line]) == 1 else line
+        lines.append(LineTime(origin, ms, ms / total, sorted(ops[line])))
+    return lines
 
 
 def _latency(call: Callable[[], object], seconds: float) -> Latency:

@@ -41,7 +41,6 @@ def convert_warp(folder, **options):
 def test_the_real_grid_sample_fault_is_located(tmp_path):
     convert_warp(tmp_path / "bundle", skip_passes=[GRID_SAMPLE_MEND], verify=False).close()
     ran = planted.command("compare", tmp_path / "bundle", "--per-layer", "--json")
-    print(ran.out, ran.err)
     location = ran.json["location"]
     assert (ran.status, location["op"], location["confirmed"]) == (1, "GridSample", True)
     assert "grid_sample(features, grid" in location["origin"]["text"]
@@ -52,7 +51,6 @@ def test_the_real_grid_sample_fault_is_reduced_as_its_error_says(tmp_path, monke
         convert_warp(None, skip_passes=[GRID_SAMPLE_MEND])
     monkeypatch.chdir(tmp_path)
     ran = planted.command(*shlex.split(str(caught.value).splitlines()[-1])[1:], "--json")
-    print(caught.value, ran.out, ran.err)
     assert [node["op"] for node in ran.json["nodes"]] == ["GridSample"]
     assert ran.json["script_confirmed"]
 
@@ -61,9 +59,10 @@ def test_a_sound_bundle_matches_its_graph_and_its_time_has_source_lines(tmp_path
     convert_warp(tmp_path / "bundle").close()
     assert compare(tmp_path / "bundle", per_layer=True)
     result = bench(tmp_path / "bundle", seconds=0.2)
-    print(result)
     assert 0 < result.latency.p50_ms <= result.latency.p99_ms
-    assert sum(line.share for line in result.slowest if line.origin.text) > 0.8
+    named = {line.origin.text.split()[0] for line in result.slowest if line.origin.file}
+    assert named >= {"features", "grid", "warped", "return"}
+    assert sum(line.share for line in result.slowest) == pytest.approx(1)
 
 
 def test_a_planted_fault_is_located_on_tensorrt(tmp_path):
