@@ -157,8 +157,10 @@ class _Bounds:
             return math.inf
         parts = [known[size.index % len(known)] for known in traced]
         most = [self.value(part) for part in parts]
-        if node.op in ("Add", "Max", "Min"):
-            return {"Add": sum, "Max": max, "Min": min}[node.op](most)
+        if node.op == "Add":
+            return sum(most)
+        if node.op in ("Max", "Min"):
+            return max(most) if node.op == "Max" else min(most)
         if node.op == "Where":
             return max(most[1:])
         if node.op == "Mul" and any(part.nonnegative for part in parts):

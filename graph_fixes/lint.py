@@ -81,7 +81,7 @@ def _long_topk(node: gs.Node, target: Target) -> Objection | None:
 
 def _form(node: gs.Node, target: Target) -> Objection | None:
     """Attributes and inputs that TensorRT does not take, of operators that it has."""
-    op, attrs, first = node.op, node.attrs, query.operand(node, 0)
+    op, attrs, first = node.op, node.attrs, next(iter(node.inputs), gs.Variable.empty())
     if op.startswith("Scatter") and attrs.get("reduction", "none") != "none":
         return "TensorRT's scatter has no reductions", "sum or compare with a one-hot mask"
     if op == "GridSample" and query.rank(first) not in (None, 4):

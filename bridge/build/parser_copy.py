@@ -32,11 +32,12 @@ def write_parser_copy(graph: Path, copy: Path) -> dict[str, Origin]:
     """The copy points to the same weights file. Returns origins, by node and by tensor name."""
     model = ir.load(graph)
     spell_out_small_products(model)
-    origins = {}
+    origins: dict[str, Origin] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.domain == "" and node.op_type in _RESPELLINGS:
             _RESPELLINGS[node.op_type](node)
         if origin := Origin.from_metadata(node.metadata_props):
-            origins.update({named.name: origin for named in (*node.outputs, node) if named.name})
+            names = (node.name, *(value.name for value in node.outputs))
+            origins.update(dict.fromkeys(filter(None, names), origin))
     ir.save(model, copy)
     return origins

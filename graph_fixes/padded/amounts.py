@@ -109,14 +109,14 @@ class _Bounder:
         if tensor.dtype in (np.bool_, np.uint8):
             return Bound(self._pad.vector(int(query.extreme(tensor.dtype, largest=True))), True)
         node = query.producer(tensor)
-        if node is None or depth > _DEEPEST:
+        if node is None or not node.inputs or depth > _DEEPEST:
             return Bound()
         if (key := (tensor.name, index)) not in self._seen:
             self._seen[key] = self._follow(node, tensor, index, depth + 1)
         return self._seen[key]
 
     def _follow(self, node: gs.Node, result: gs.Tensor, index: int | None, depth: int) -> Bound:
-        pad, source = self._pad, node.inputs[0] if node.inputs else None
+        pad, source = self._pad, node.inputs[0]
         if node.op in _SELECTING or (node.op == "TopK" and result is node.outputs[0]):
             return self._of(source, None, depth)
         if node.op in ("ArgMax", "ArgMin", "TopK") and source.shape:

@@ -43,8 +43,8 @@ def _range(node: gs.Node, pad: Padder) -> Padded:
     if start.dtype in query.FLOAT_TYPES:
         steps = pad.op("Ceil", pad.op("Div", pad.op("Sub", limit, start), step))
         cast = query.producer(limit, "Cast")
-        is_count = query.scalar(start) == 0 and query.scalar(step) == 1 and cast
-        if is_count and cast.inputs[0].dtype in (np.int32, np.int64):
+        is_count = query.scalar(start) == 0 and query.scalar(step) == 1
+        if is_count and cast and cast.inputs[0].dtype in (np.int32, np.int64):
             length = amounts.length_of(amounts.elements(cast.inputs[0])[0], pad)
         else:
             length = amounts.bounded(pad.reshape(pad.cast(steps, np.int64), 1), None, pad)

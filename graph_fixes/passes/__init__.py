@@ -14,6 +14,7 @@ from graph_fixes.passes.function_bodies import function_bodies
 from graph_fixes.passes.grid_sample import grid_sample
 from graph_fixes.passes.implied_axes import implied_axes
 from graph_fixes.passes.integer_math import integer_math
+from graph_fixes.passes.keep_nan import keep_nan
 from graph_fixes.passes.long_scatter import long_scatter
 from graph_fixes.passes.long_sort import long_sort
 from graph_fixes.passes.low_ranks import low_ranks
@@ -71,6 +72,7 @@ PASSES = (
     low_ranks,
     stable_logs,
     open_clip,
+    keep_nan,
     sort_nan,
     long_sort,
     *SPEED_PASSES,

@@ -32,9 +32,9 @@ def bit_operations(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.op == "BitwiseNot":
         result = edit.op("Sub", -1, inputs[0])
     elif node.op == "BitShift":
-        result = _shifted(*inputs, node.attrs["direction"], dtype, edit)
+        result = _shifted(inputs[0], inputs[1], node.attrs["direction"], dtype, edit)
     else:
-        result = both = _and(*inputs, 8 * dtype.itemsize, edit)
+        result = both = _and(inputs[0], inputs[1], 8 * dtype.itemsize, edit)
         if node.op != "BitwiseAnd":
             second = inputs[1] if node.op == "BitwiseOr" else edit.op("Sub", inputs[1], both)
             result = edit.op("Add", edit.op("Sub", inputs[0], both), second)

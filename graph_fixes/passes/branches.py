@@ -49,7 +49,7 @@ def _inlined(branch: gs.Graph, is_taken: gs.Tensor | None, edit: Rewriter) -> li
     nodes, branch.nodes = branch.nodes, []
     for node in nodes:
         risky = query.operand(node, 1)
-        is_division = node.op in ("Div", "Mod") and risky.dtype not in query.FLOAT_TYPES
+        is_division = node.op in ("Div", "Mod") and node.inputs[1].dtype not in query.FLOAT_TYPES
         is_risky = isinstance(risky, gs.Variable) and (node.op in _INDEXED or is_division)
         if is_taken is not None and is_risky and not query.producer(node.inputs[0], "Shape"):
             node.inputs[1] = edit.op("Where", is_taken, risky, int(is_division))

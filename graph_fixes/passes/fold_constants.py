@@ -40,8 +40,8 @@ def fold_constants(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.op == "Size" and query.is_static(inputs[0].shape):
         return edit.const(math.prod(inputs[0].shape), np.int64)
     if len(node.outputs) == 1 and (known := sizes(result)) is not None:
-        numbers = [size.number for size in known]
-        if None not in numbers:
+        numbers = [size.number for size in known if size.number is not None]
+        if len(numbers) == len(known):
             return edit.const(np.reshape(numbers, result.shape), result.dtype)
     return None
 

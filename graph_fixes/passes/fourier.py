@@ -20,7 +20,7 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import bounds, query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
-from graph_fixes.sizes import sizes
+from graph_fixes.sizes import Size, sizes
 
 # One product serves up to this length; its matrices grow with the square.
 _LONGEST_DIRECT = 1024
@@ -93,9 +93,13 @@ def _along_last(node: gs.Node, signal: gs.Tensor, edit: Rewriter) -> list[gs.Ten
     return [edit.op("Div", part, scale) for part in parts[: 1 if is_onesided else 2]]
 
 
+def _size(length: gs.Tensor) -> Size:
+    return (sizes(length) or [Size(None, length)])[0]
+
+
 def _resized(tensor: gs.Tensor, axis: int, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
     """Cut, or filled up with zeros."""
-    if query.same_dim(tensor.shape[axis], (sizes(length) or [None])[0].dim):
+    if query.same_dim(tensor.shape[axis], _size(length).dim):
         return tensor
     missing = edit.op("Max", edit.op("Sub", length, edit.size(tensor, axis)), 0)
     pads = edit.vector(*[0] * (2 * len(tensor.shape) + axis), missing, *[0] * (-1 - axis))
@@ -136,7 +140,7 @@ def _transform(
     value: _Complex, length: gs.Tensor, kept: gs.Tensor, sign: int, edit: Rewriter
 ) -> _Complex:
     """The first `kept` frequencies along the last axis."""
-    (size,) = sizes(length) or ()
+    size = _size(length)
     longest = bounds.largest(size, edit.target)
     if longest is None or longest <= _LONGEST_DIRECT:
         return _times("MatMul", value, _table(length, kept, length, sign, edit), edit)

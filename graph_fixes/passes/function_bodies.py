@@ -8,6 +8,8 @@ after:  the plain operators of its function body
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
@@ -59,7 +61,8 @@ def function_bodies(node: gs.Node, edit: Rewriter) -> Replacement:
 
 
 def _inlined(node: gs.Node, inputs: list[gs.Tensor], opset: int) -> onnx.ModelProto | None:
-    call, schema = query.node_proto(node), onnx.defs.get_schema(node.op, opset)
+    call = query.node_proto(node)
+    schema: Any = onnx.defs.get_schema(node.op, opset)  # Its type stub lacks the methods below.
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     call.attribute.extend(each for each in defaults if each.name not in ("", *node.attrs))
     types = {

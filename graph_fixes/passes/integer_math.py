@@ -40,7 +40,7 @@ def integer_math(node: gs.Node, edit: Rewriter) -> Replacement:
         whole = edit.op("Mul", edit.op("Div", *node.inputs), node.inputs[1])
         return edit.op("Sub", first, whole)
     if node.op == "Pow":
-        return _power(*node.inputs, edit)
+        return _power(first, node.inputs[1], edit)
     if node.op in _IN_FLOAT:
         return _in_float(node, edit)
     return _product(node, edit)

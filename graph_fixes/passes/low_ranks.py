@@ -22,7 +22,7 @@ _ON_SCALARS = ("ArgMax", "ArgMin", "CumSum", "TopK", *query.REDUCTIONS)
 def low_ranks(node: gs.Node, edit: Rewriter) -> Replacement:
     source, rank = node.inputs[0], query.rank(node.inputs[0])
     if node.op == "MatMul":
-        return _matmul(*node.inputs, edit)
+        return _matmul(source, node.inputs[1], edit)
     if node.op in _ALONG_THE_LAST and rank in (0, 1):
         lent = range(2 - rank)
         inputs, attrs = [edit.unsqueeze(source, *lent), *node.inputs[1:]], node.attrs | {"axis": -1}

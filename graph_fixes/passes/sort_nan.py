@@ -11,11 +11,10 @@ ONNX leaves the place of NaN open, and each runtime puts it elsewhere.
 
 from __future__ import annotations
 
-import ml_dtypes
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.passes.keep_nan import has_nan_replaced, nan_as_extreme
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
@@ -24,8 +23,7 @@ def sort_nan(node: gs.Node, edit: Rewriter) -> Replacement:
     data, k = node.inputs
     if data.dtype is None or data.dtype not in query.FLOAT_TYPES or _holds_no_nan(data):
         return None
-    finite = edit.op("Min", data, float(ml_dtypes.finfo(data.dtype).max))
-    keys = edit.op("Where", edit.op("IsNaN", data), np.inf, finite)
+    keys = nan_as_extreme(data, edit, largest=True)
     _, order = edit.ops("TopK", 2, keys, k, **node.attrs)
     return [edit.op("GatherElements", data, order, axis=node.attrs.get("axis", -1)), order]
 
@@ -36,10 +34,7 @@ def _holds_no_nan(keys: gs.Tensor) -> bool:
         if moved.op == "Concat" and not all(map(_is_filler, moved.inputs[1:])):
             return False
         keys = moved.inputs[0]
-    where = query.producer(keys, "Where")
-    if where is None or query.scalar(where.inputs[1]) != np.inf:
-        return keys.dtype not in query.FLOAT_TYPES
-    return query.producer(where.inputs[0], "IsNaN") is not None
+    return has_nan_replaced(keys) or keys.dtype not in query.FLOAT_TYPES
 
 
 def _is_filler(tensor: gs.Tensor) -> bool:

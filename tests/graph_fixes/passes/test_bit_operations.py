@@ -30,7 +30,8 @@ def test_logic_is_exact_over_the_whole_range(dtype):
 @pytest.mark.parametrize("dtype", ["uint64", "uint32", "uint8"])
 def test_shifts_by_every_amount(dtype):
     width = 8 * np.dtype(dtype).itemsize
-    model = parse(f"""g ({dtype}[{width}] x, {dtype}[{width}] by) => ({dtype}[{width}] a, {dtype}[{width}] b) {{
+    model = parse(f"""g ({dtype}[{width}] x, {dtype}[{width}] by)
+        => ({dtype}[{width}] a, {dtype}[{width}] b) {{
         a = BitShift<direction="LEFT">(x, by)
         b = BitShift<direction="RIGHT">(x, by) }}""")
     mended(

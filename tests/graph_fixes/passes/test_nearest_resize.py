@@ -7,8 +7,10 @@ from mending import left_alone, mended
 
 def resized(inputs, coordinates="asymmetric", rounding="floor"):
     return f"""g (float[1,2,n,6] x) => (float[1,2,h,w] y)
-        <int64[4] size = {{1, 2, 8, 4}}, float[4] odd = {{1, 1, 1.5, 0.5}}, float[4] two = {{1, 1, 2, 2}}> {{
-        y = Resize<coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}">({inputs}) }}"""
+        <int64[4] size = {{1, 2, 8, 4}}, float[4] odd = {{1, 1, 1.5, 0.5}},
+        float[4] two = {{1, 1, 2, 2}}> {{
+        y = Resize<coordinate_transformation_mode="{coordinates}",
+            nearest_mode="{rounding}">({inputs}) }}"""
 
 
 @pytest.mark.parametrize(

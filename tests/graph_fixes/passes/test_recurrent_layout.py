@@ -5,7 +5,8 @@ from mending import mended
 
 def layer(layout, steps, outputs):
     return parse(
-        f"""g (float[{steps},4] x, float[{"batch,1" if layout else "1,batch"},3] h) => ({outputs}) {{
+        f"""g (float[{steps},4] x, float[{"batch,1" if layout else "1,batch"},3] h)
+        => ({outputs}) {{
         y, last = GRU<hidden_size=3, layout={layout}, linear_before_reset=1>(x, w, r, , , h) }}""",
         w=normal(1, 9, 4),
         r=normal(1, 9, 3),

@@ -30,7 +30,8 @@ def test_rows_with_repeated_and_negative_indices(reduction, ranges):
 
 @pytest.mark.parametrize("rows", [2, 3], ids=["fewer rows of indices", "all rows"])
 def test_elements_along_an_inner_axis(rows):
-    model = parse(f"""g (int64[3,slots] x, int64[{rows},n] i, int64[{rows},n] u) => (int64[3,slots] y) {{
+    model = parse(f"""g (int64[3,slots] x, int64[{rows},n] i, int64[{rows},n] u)
+        => (int64[3,slots] y) {{
         y = ScatterElements<axis=-1, reduction="max">(x, i, u) }}""")
     feeds = [
         {

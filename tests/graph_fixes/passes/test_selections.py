@@ -10,7 +10,8 @@ from mending import integers, mended
 @pytest.mark.parametrize("attributes", ["sorted=1", "sorted=0", "axis=0"])
 def test_unique_with_every_output(attributes):
     values = "int64[u,2]" if "axis" in attributes else "int64[u]"
-    model = parse(f"""g (int64[n,2] x) => ({values} y, int64[u] first, int64[m] inverse, int64[u] counts) {{
+    model = parse(f"""g (int64[n,2] x)
+        => ({values} y, int64[u] first, int64[m] inverse, int64[u] counts) {{
         y, first, inverse, counts = Unique<{attributes}>(x) }}""")
     feeds = [{"x": integers(-1, 2, n, 2)} for n in (9, 1, 30)]
     mended(selections, model, *feeds, n=(1, 9, 30))

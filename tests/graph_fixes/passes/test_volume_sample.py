@@ -17,7 +17,8 @@ from mending import left_alone, mended
 def test_points_inside_and_outside(mode, padding, corners):
     model = parse(
         f"""g (float[n,2,d,4,5] x, float[n,2,3,4,3] grid) => (float[n,2,2,3,4] y) {{
-        y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={corners}>(x, grid) }}""",
+        y = GridSample<mode="{mode}", padding_mode="{padding}",
+            align_corners={corners}>(x, grid) }}""",
         opset=20,
     )
     feeds = [
