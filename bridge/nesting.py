@@ -113,7 +113,8 @@ class Tree:
         parts = [child.builder(positions) for child in self.children]
         make: Callable[..., Any]
         if self.kind in ("dict", "record", "state"):
-            make = {"dict": dict, "record": self._record, "state": _state}[self.kind]
+            makers: dict[str, Any] = {"dict": dict, "record": self._record, "state": _state}
+            make = makers[self.kind]
             return lambda flat: make(zip(self.keys, [part(flat) for part in parts], strict=True))
         if self.kind == "namedtuple":
             make = collections.namedtuple(self.value, self.keys, rename=True)._make  # type: ignore[attr-defined]

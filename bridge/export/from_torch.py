@@ -132,8 +132,10 @@ def _other_sizes(
 def _refuse_narrowed_sizes(found: SizeFindings, profiles: Sequence[Profile]) -> None:
     if found.frozen:
         raise ExportError(
-            f"The model freezes {shapes.describe(found.frozen)}, which dynamic_shapes declares dynamic.",
-            "Keep the size symbolic (no int(), range(), len() or fixed reshape on it), or pin it in the profiles.",
+            f"The model freezes {shapes.describe(found.frozen)}, "
+            "which dynamic_shapes declares dynamic.",
+            "Keep the size symbolic (no int(), range(), len() or fixed reshape on it), "
+            "or pin it in the profiles.",
             [
                 Place(found.culprits[name], f"Here {name} becomes {size}.")
                 for name, size in found.frozen.items()
@@ -185,7 +187,8 @@ def _notes(source: Any, traced: Trace, model: Model) -> list[str]:
         notes.append("The model was in training mode; it was exported in eval mode.")
     if traced.changed_inputs:
         notes.append(
-            f"The model writes into {', '.join(traced.changed_inputs)}; the engine leaves its inputs as they are."
+            f"The model writes into {', '.join(traced.changed_inputs)}; "
+            "the engine leaves its inputs as they are."
         )
     if np.dtype(np.float64) in floats.float_types(model):
         notes.append(boundary.FLOAT64_NOTE)

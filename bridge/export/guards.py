@@ -1,4 +1,4 @@
-"""What the model did with its dynamic sizes while it was traced: froze them, tied them, branched on them."""
+"""What the traced model did with its dynamic sizes: froze them, tied them, or branched on them."""
 
 from __future__ import annotations
 

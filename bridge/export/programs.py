@@ -35,7 +35,8 @@ def as_module(model: Any) -> torch.nn.Module:
     for path, part in parts:
         if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise ExportError(
-                f"{path or 'The model'} is a TorchScript ScriptModule, which the dynamo exporter cannot read.",
+                f"{path or 'The model'} is a TorchScript ScriptModule, "
+                "which the dynamo exporter cannot read.",
                 "Pass the nn.Module as it was before torch.jit.script or torch.jit.trace.",
             )
     if not isinstance(model, torch.nn.Module):
@@ -63,7 +64,7 @@ def read_program_sizes(axes: Axes, program: torch.export.ExportedProgram) -> Non
         node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"
     }
     values = [placeholders.get(str(name)) for name in program.graph_signature.user_inputs]
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors: list[Any] = [value for value in values if isinstance(value, torch.Tensor)]
     dynamic = [
         (name, axis, size.node)
         for name, tensor in zip(axes.dims, tensors, strict=False)

@@ -95,4 +95,6 @@ def _stable_topk(
     if input.dim() == 0:
         return torch.topk(input, k, dim, largest, sorted)
     ordered = torch.sort(input, dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+    return torch.return_types.topk(
+        (ordered.values.narrow(dim, 0, k), ordered.indices.narrow(dim, 0, k))
+    )

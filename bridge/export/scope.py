@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @contextlib.contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards every attribute is put back, also those that forward set.
+    """Eval mode and no gradients. Afterwards all attributes are put back, even those forward set.
 
     The model is not copied, since its weights may be most of the memory.
     """
-    saved = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    saved = [(module, dict(vars(module)), _contents(module)) for module in model.modules()]
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         # The fast path leaves zeros at padded positions, and tracing never takes it.
@@ -33,11 +37,19 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
-        for module, attributes, buffers in saved:
+        for module, attributes, contents in saved:
             vars(module).clear()
             vars(module).update(attributes)
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            for container, items in contents:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _contents(module: torch.nn.Module) -> list[tuple[Any, Any]]:
+    """Buffers, hooks and the like. transformers adds hooks in forward, and notes that it has."""
+    if isinstance(module, LazyModuleMixin):  # Its first call changes its class, for good.
+        return []
+    return [(value, value.copy()) for value in vars(module).values() if type(value) in _CONTAINERS]
 
 
 def _check_unpacked(module: torch.nn.RNNBase, x: Any, state: Any, batch_sizes: Any) -> None:

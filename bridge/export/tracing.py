@@ -71,7 +71,7 @@ def trace(
         )
     record = Trace()
     # Without this, torch takes every dynamic size to be 2 or more.
-    with borrowed(model), shape_config.patch(backed_size_oblivious=True):
+    with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
         flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, ranges, record))
         spec = (tuple(dynamic),) if tensors else None
@@ -180,7 +180,7 @@ class _Tracing(TorchFunctionMode):
         )
         if (new_nodes or len(guards) > guard_count) and (frame := _user_frame()):
             self._record.guard_frames.update(dict.fromkeys(range(guard_count, len(guards)), frame))
-            # torch records only the frames that are named `forward`, and so misses helper functions.
+            # torch records only frames that are named `forward`, and so misses helper functions.
             for node in new_nodes:
                 node.stack_trace = f"{node.stack_trace or ''}\n{frame}"
         return result

@@ -68,7 +68,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
 
     def __init__(self, engine: Engine, generation_config: transformers.GenerationConfig) -> None:
         decoder = Decoder(engine)
-        config = transformers.PreTrainedConfig(attn_implementation="eager")
+        config = transformers.PreTrainedConfig.from_dict({"attn_implementation": "eager"})
         config.vocab_size, config.max_position_embeddings = decoder.vocab_size, decoder.max_length
         super().__init__(config)
         self.engine, self.report = engine, engine.report
@@ -151,10 +151,10 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         limits.check_model_arguments(model_kwargs)
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
         limits.check_settings(config)
         return config, model_kwargs
 
-    def _prepare_cache_for_generation(self, config: Any, *_: Any, **__: Any) -> None:
+    def _prepare_cache_for_generation(self, config: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
         """The buffers exist already, and `config` now holds the final length."""
         limits.check_length(config.max_length, self._decoder)

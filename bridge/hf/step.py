@@ -38,7 +38,7 @@ class Step(torch.nn.Module):
         window = _Window(cache, start[0], input_ids.shape[1])
         optional = {"position_ids": position_ids, "logits_to_keep": 1}
         arguments = {name: optional[name] for name in optional.keys() & self._parameter_names}
-        layers = [_Layer(window) for _ in range(self._layer_count())]
+        layers: list[Any] = [_Layer(window) for _ in range(self._layer_count())]
         arguments["cache" if "cache" in self._parameter_names else "past_key_values"] = Cache(
             layers=layers
         )
@@ -97,8 +97,10 @@ class _Layer(DynamicLayer):
         super().__init__()
         self._window = window
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self._window.joined(keys), self._window.joined(values)
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self._window.joined(key_states), self._window.joined(value_states)
 
     def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
         return self._window.length, 0

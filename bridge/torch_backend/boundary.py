@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.fx import Node
 
 from bridge import shapes
 from bridge.shapes import Dim, Sizes
-from bridge.torch_backend.segment import Segment
+from bridge.torch_backend.segment import Segment, origin_of
 from bridge.torch_backend.sizes import SizeSpace, evaluate, names_of, spelled
 from bridge.torch_backend.values import Info, TensorInfo
 
@@ -89,6 +90,14 @@ class Boundary:
                 results[index] = evaluate(info, sizes)
         return results
 
+    def definition(self) -> str:
+        """Equal for boundaries that compute the same from the same weights."""
+        parts = self.segment.module.modules()
+        code = [part.code for part in parts if isinstance(part, torch.fx.GraphModule)]
+        orders = [getattr(info, "order", None) for info in [*self.inputs, *self.outputs]]
+        lines = [origin_of(node) for node in self.segment.nodes]
+        return repr((code, lines, orders, self.integers, self.passed, self.computed, self.written))
+
     def _dim(self, size: sympy.Expr, index: int, axis: int | None) -> Dim:
         size = size.xreplace(self.space.ties)
         if size.is_Integer:
@@ -138,7 +147,9 @@ class SegmentModel(torch.nn.Module):
         self.training = False
         # The node that was running when an exception passed through.
         self.unfinished: list[Node] = []
-        self._boundary, self._fixed = boundary, fixed
+        # The cache reads a model's attributes, and must find its definition and not dynamo's graph.
+        self._boundary, self._definition = weakref.ref(boundary), boundary.definition()
+        self._fixed = fixed
         self._dims = [*(dim for dims in boundary.dims for dim in dims), *carried]
         self._floats: dict[int, _Float] = {}
         for index in boundary.baked:
@@ -149,7 +160,8 @@ class SegmentModel(torch.nn.Module):
                 self.register_buffer(node.name, values[index].detach())
 
     def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        boundary = self._boundary
+        boundary = self._boundary()
+        assert boundary is not None
         lengths = [length for tensor in inputs for length in tensor.shape]
         pairs = reversed(list(zip(self._dims, lengths, strict=True)))
         sizes = self._fixed | {dim: length for dim, length in pairs if isinstance(dim, str)}

@@ -1,4 +1,4 @@
-"""A segment at run time: it finds or builds its engine, or splits around what cannot be converted."""
+"""A segment at run time: it finds or builds its engine, or splits around what does not convert."""
 
 from __future__ import annotations
 
@@ -181,7 +181,7 @@ class Stage:
         if isinstance(error, BundleError):
             raise error
         is_mismatch = isinstance(error, VerificationError)
-        if isinstance(error, PrecisionError) or (is_mismatch and error.stage == "precision"):
+        if isinstance(error, PrecisionError) or getattr(error, "stage", "") == "precision":
             # In pieces each might pass, while their errors add up as before.
             announce(self._segment.nodes, error, self._context.settings)
             self._in_torch = True

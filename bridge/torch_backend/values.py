@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -40,7 +40,7 @@ class TensorInfo:
 
 
 # An expression stands for an integer, and None for anything else that is not a tensor.
-Info = TensorInfo | sympy.Expr | None
+Info: TypeAlias = TensorInfo | sympy.Expr | None
 
 
 def describe(node: torch.fx.Node) -> Info:

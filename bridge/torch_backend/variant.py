@@ -45,13 +45,14 @@ class Variant:
         ranges = shapes.overall_ranges(profiles)
         fixed = {name: low for name, (low, high) in ranges.items() if low == high}
         self._carried = [name for name in boundary.carried if name not in fixed]
+        all_dims: list[Sequence[shapes.Dim]] = [*boundary.dims, *([n] for n in self._carried)]
         axes = [
             {
                 axis: _with_numbers(dim, fixed)
                 for axis, dim in enumerate(dims)
                 if not fixed.keys() >= set(shapes.names_in([dim]))
             }
-            for dims in [*boundary.dims, *([name] for name in self._carried)]
+            for dims in all_dims
         ]
 
         def make_inputs(**wanted: int) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def calls(monkeypatch):
 
 
 def compiled(model, dynamic=None, **options):
-    options = {"backend": BACKEND, "strict": True, "max_cuda_graphs": 0, **options}
+    options = {"backend": BACKEND, "strict": True, "cache": False, **options}
     return torch.compile(model, backend="onnx_bridge", dynamic=dynamic, options=options)
 
 
@@ -129,6 +129,16 @@ def test_options_of_export_and_build(calls, tmp_path):
     assert [list(p.ranges.values()) for p in engine.profiles] == [[(2, 4, 20)], [(6, 6, 6)]]
     assert engine.report.precision == "fp16"
     assert 20 in asked
+
+
+def test_engines_come_from_the_cache_for_the_same_graph_alone(calls):
+    for function in (lambda x: x * x.shape[0], lambda x: x * 5):
+        for is_known in (False, True):
+            torch.compiler.reset()
+            fast = compiled(function, dynamic=True, cache=True)
+            for rows in (5, 7):
+                assert_same(fast, function, torch.randn(rows, 3))
+            assert any("From the cache" in note for note in calls[-1].report.notes) == is_known
 
 
 def test_exported_program_module(calls):
