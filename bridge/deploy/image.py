@@ -53,6 +53,8 @@ def dockerfile(models: Iterable[Path]) -> str:
     lines = [line for path in lists if path.exists() for line in path.read_text().splitlines()]
     packages = [f"/tmp/{RUNTIME_ARCHIVE}", *sorted(set(lines))]
     install = [
+        # The Python backend runs the image's system Python, which pip protects.
+        "ENV PIP_BREAK_SYSTEM_PACKAGES=1",
         f"COPY {RUNTIME_ARCHIVE} /tmp/",
         " \\\n    ".join(
             ["RUN python3 -m pip install --no-cache-dir", *map(shlex.quote, packages)]

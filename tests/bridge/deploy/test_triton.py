@@ -11,8 +11,18 @@ from bridge import bundle
 from bridge.cli import main
 from bridge.deploy import write_triton_repository
 from bridge.shapes import Profile
-from bundles import contents, converted, copy_of_tagger, reseal, tagger, with_plans
+from bundles import contents, converted, copy_of_tagger, reseal, start_python, tagger, with_plans
 from triton_server import client, needs_triton, serving
+
+LOAD_AND_LIST_PACKAGES = """
+import sys
+before = set(sys.modules)
+import bridge, bridge.runtime.arrays, bridge.signature
+bridge.load(sys.argv[1])
+for name in set(sys.modules) - before:
+    if "site-packages" in str(getattr(sys.modules[name], "__file__", "")):
+        print(name.partition(".")[0])
+"""
 
 
 def odd_types(x, scale, wide, z):
@@ -177,6 +187,15 @@ def test_dockerfile_installs_the_runtime_for_every_model_and_no_torch(tmp_path):
     assert "tensorrt" not in (repository / "Dockerfile").read_text()
     text = write_triton_repository(tagger()[1], repository, "gpu").dockerfile.read_text()
     assert "onnxruntime>=" in text and "tensorrt-rtx==" in text and "torch" not in text
+
+
+def test_serving_a_plan_imports_only_what_the_dockerfile_installs():
+    with start_python(LOAD_AND_LIST_PACKAGES, tagger()[1]) as process:
+        imported = set(process.stdout.read().split())
+    assert {name for name in imported if not name.startswith(("cuda", "tensorrt"))} == {
+        "numpy",
+        "ml_dtypes",
+    }
 
 
 def test_writing_again_keeps_what_is_the_users(tmp_path):
