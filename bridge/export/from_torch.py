@@ -15,6 +15,7 @@ from bridge import shapes
 from bridge.errors import BridgeError, ExportError, Place, UsageError
 from bridge.export import boundary, failures, programs
 from bridge.export.call import ExampleCall
+from bridge.export.casts import with_symbolic_casts
 from bridge.export.dynamic import Axes, read_dynamic_shapes
 from bridge.export.exported import Exported, Request
 from bridge.export.guards import SizeFindings, examine
@@ -98,7 +99,7 @@ def _trace_generally(
     ranges = shapes.overall_ranges(profiles)
 
     def attempt(sizes: Sizes) -> tuple[Trace, SizeFindings]:
-        traced = trace(module, call, axes, ranges, sizes)
+        traced = with_symbolic_casts(lambda: trace(module, call, axes, ranges, sizes))
         return traced, examine(traced, axes, profiles)
 
     # A size of 1 broadcasts, and models branch on it.
