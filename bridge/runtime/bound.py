@@ -50,7 +50,8 @@ class BoundCall:
 
     def _capture(self) -> None:
         native, plan = self._context.native, self._context.plan
-        if plan.library.can_capture(native, self._own_stream.handle):
-            self.graph = cuda.capture(plan.gpu, self._own_stream, native.execute_async_v3)
-        # Loops and conditionals cannot be captured; TensorRT's complaint is then no error.
-        plan.library.take_errors()
+        with plan.library.lock:
+            if plan.library.can_capture(native, self._own_stream.handle):
+                self.graph = cuda.capture(plan.gpu, self._own_stream, native.execute_async_v3)
+            # Loops and conditionals cannot be captured; TensorRT's complaint is then no error.
+            plan.library.take_errors()

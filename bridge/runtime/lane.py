@@ -21,6 +21,8 @@ _AGEING = 1024
 # To take a graph's place, a shape must come this many times as often. Capturing is slow, and
 # shapes that are equally frequent must not keep replacing each other.
 _TAKEOVER = 8
+# A shape must come once more for every so many other shapes that are waiting for a graph.
+_CROWD = 8
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,8 @@ class Lane:
             return None
         self._count_miss(work)
         seen = self._sightings[work.shapes]
-        if seen < 2 and not work.is_pinned:
+        # Among very many shapes, some come twice by chance; compiling for those never pays.
+        if seen < 2 + len(self._sightings) // _CROWD and not work.is_pinned:
             return None
         if len(self.replays) >= self._max_graphs:
             rarest = min(self.replays, key=lambda shapes: self.replays[shapes].uses)

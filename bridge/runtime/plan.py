@@ -34,17 +34,18 @@ class Plan:
     ) -> None:
         self.library = trt.library(entry.library)
         self.gpu = gpu
-        self.engine = self.library.runtime.deserialize_cuda_engine(
-            (folder / entry.file).read_bytes()
-        )
-        if self.engine is None:
-            raise self._refusal(entry)
-        self.kernel_cache = self.library.create_kernel_cache(self.engine)
-        self.kernel_file = f"{entry.file}.kernels"
-        if self.kernel_cache is not None and (folder / self.kernel_file).exists():
-            # Kernels for another GPU or driver are ignored, and compiled anew.
-            self.kernel_cache.deserialize((folder / self.kernel_file).read_bytes())
-            self.library.take_errors()
+        with self.library.lock:
+            self.engine = self.library.runtime.deserialize_cuda_engine(
+                (folder / entry.file).read_bytes()
+            )
+            if self.engine is None:
+                raise self._refusal(entry)
+            self.kernel_cache = self.library.create_kernel_cache(self.engine)
+            self.kernel_file = f"{entry.file}.kernels"
+            if self.kernel_cache is not None and (folder / self.kernel_file).exists():
+                # Kernels for another GPU or driver are ignored, and compiled anew.
+                self.kernel_cache.deserialize((folder / self.kernel_file).read_bytes())
+                self.library.take_errors()
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = signature.graph_outputs
@@ -73,44 +74,48 @@ class Context:
         self, plan: Plan, profile: int, scratch: cuda.Buffer, stream: int, *, specialise: bool
     ) -> None:
         self.plan = plan
-        self.native, self._config = plan.library.create_context(
-            plan.engine, plan.kernel_cache, specialise=specialise
-        )
-        if self.native is None:
-            raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
-        if profile:
-            self.native.set_optimization_profile_async(profile, stream)
         self._scratch = scratch
-        plan.library.set_scratch(self.native, scratch.address, scratch.size)
+        self._lock = plan.library.lock
         self._names = [*plan.input_names, *plan.output_names]
         self._input_shapes: Sequence[Shape] | None = None
         self._output_shapes: list[Shape] = []
+        with self._lock:
+            self.native, self._config = plan.library.create_context(
+                plan.engine, plan.kernel_cache, specialise=specialise
+            )
+            if self.native is None:
+                raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
+            if profile:
+                self.native.set_optimization_profile_async(profile, stream)
+            plan.library.set_scratch(self.native, scratch.address, scratch.size)
 
     def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Returns the shapes of the outputs."""
-        if shapes != self._input_shapes:
-            self._input_shapes = None
+        if shapes == self._input_shapes:
+            return self._output_shapes
+        self._input_shapes = None
+        with self._lock:
             accepted = all(map(self.native.set_input_shape, self.plan.input_names, shapes))
             found = [self.native.get_tensor_shape(name) for name in self.plan.output_names]
             # A shape that TensorRT could not work out has a negative length, which len() refuses.
-            if not accepted or any(
-                shape.__len__() < 0 or min(shape, default=0) < 0 for shape in found
-            ):
-                raise CallError(
-                    self.plan.failure(f"run the model on shapes {[list(s) for s in shapes]}")
-                )
-            self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
+            if not accepted or any(s.__len__() < 0 or min(s, default=0) < 0 for s in found):
+                doing = f"run the model on shapes {[list(shape) for shape in shapes]}"
+                raise CallError(self.plan.failure(doing))
+        self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
         return self._output_shapes
 
     def set_addresses(self, addresses: Sequence[int]) -> None:
         """Those of the inputs, then those of the outputs."""
-        if not all(map(self.native.set_tensor_address, self._names, addresses)):
-            raise RunError(self.plan.failure("take the tensors"))
+        with self._lock:
+            if not all(map(self.native.set_tensor_address, self._names, addresses)):
+                raise RunError(self.plan.failure("take the tensors"))
 
     def enqueue(self, stream: int) -> None:
-        if not self.native.execute_async_v3(stream):
-            raise RunError(self.plan.failure("run the engine"))
+        with self._lock:
+            if not self.native.execute_async_v3(stream):
+                raise RunError(self.plan.failure("run the engine"))
 
     def __del__(self) -> None:
         # Before the configuration and the engine, which it points into.
-        self.native = None
+        with self._lock:
+            self.native = None

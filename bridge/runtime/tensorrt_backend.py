@@ -80,7 +80,8 @@ class TensorRTBackend:
         """Write the kernels compiled so far beside the plans, where loading looks for them."""
         for plan in {plan for plan, _ in self._homes.values()}:
             if plan.kernel_cache is not None:
-                (folder / plan.kernel_file).write_bytes(plan.kernel_cache.serialize())
+                with plan.library.lock:
+                    (folder / plan.kernel_file).write_bytes(plan.kernel_cache.serialize())
 
     def prepare(self, profile: int, shapes: Sequence[Shape]) -> Work:
         if self.gpu is None:

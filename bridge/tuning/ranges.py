@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 import graph_fixes
 from bridge import cache
 from bridge.errors import RunError
-from bridge.precision import Kept
+from bridge.precision import Kept, data_nodes
 from bridge.runtime import OnnxRuntimeBackend, arrays
 from bridge.signature import Output, Signature
 from graph_fixes import Model, floats, query
@@ -29,12 +29,14 @@ _READS_NO_VALUES = frozenset({"Shape", "Size"})
 def out_of_range(model: Model, signature: Signature, calls: Sequence[Sequence[np.ndarray]]) -> Kept:
     """The nodes that make or read a tensor whose values lie outside float16's range."""
     peaks = measure_peaks(model, signature, calls)
+    carries_data = data_nodes(model)
     kept: Kept = {}
     for tensor in model.graph.tensors().values():
         values = query.constant(tensor)
         # A weight that is merely tiny adds nothing; and masks are left to `hazards`.
         peak = _weight_peak(values) if values is not None else peaks.get(tensor.name, 0.0)
-        if not (_HIGHEST < peak < np.inf or (values is None and 0 < peak < _LOWEST)):
+        is_tiny = 0 < peak < _LOWEST and all(node.name in carries_data for node in tensor.inputs)
+        if not (_HIGHEST < peak < np.inf or (values is None and is_tiny)):
             continue
         for node in (*tensor.inputs, *tensor.outputs):
             is_mask = node.op == "Attention" and query.operand(node, 3) is tensor
