@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def _with_a_size(name: str) -> None:
         if not isinstance(other, torch.SymInt | torch.SymFloat):
             return NotImplemented
         dtype = torch.result_type(x, 1 if isinstance(other, torch.SymInt) else 1.0)
-        return getattr(aten, name).Tensor(x, x.new_full((), other, dtype=dtype))
+        return getattr(aten, name).Tensor(x, x.new_full((), cast(Any, other), dtype=dtype))
 
 
 for _name in ("remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor"):

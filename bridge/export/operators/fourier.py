@@ -39,7 +39,7 @@ def _forward(x: Tensor, *, onesided: bool = False) -> Tensor:
         # With three axes, DFT's default axis is the same in every opset.
         rows = pairs.reshape(math.prod(x.shape[:-1]), length, pairs.shape[-1])
         shape = [rows.shape[0], bins, 2]
-        attributes = {"onesided": int(onesided)}
+        attributes: dict[str, Any] = {"onesided": int(onesided)}
         y = torch.onnx.ops.symbolic("DFT", [rows], attributes, dtype=rows.dtype, shape=shape)
         return torch.view_as_complex(y.to(x.device).reshape(*x.shape[:-1], bins, 2))
     turns = positions(length, x)[:, None] * positions(bins, x) % length

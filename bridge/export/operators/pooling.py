@@ -88,6 +88,23 @@ def adaptive_max_pool(x: Tensor, size: Sequence[Size]) -> tuple[Tensor, Tensor]:
     return _maxima(x, [_adaptive_places(x, length, count) for length, count in pairs])
 
 
+@RULES.intercepts(
+    F.adaptive_max_pool2d,
+    F.adaptive_max_pool3d,
+    F.adaptive_max_pool2d_with_indices,
+    F.adaptive_max_pool3d_with_indices,
+)
+def adaptive_max_pool_to_dynamic_size(
+    input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    """torch takes the result's size for a constant, also where None keeps an axis."""
+    if not isinstance(output_size, Sequence) or all(isinstance(n, int) for n in output_size):
+        return NotImplemented
+    pairs = zip(output_size, input.shape[-len(output_size) :], strict=True)
+    result = adaptive_max_pool(input, [length if n is None else n for n, length in pairs])
+    return tuple(map(packed_tight, result)) if return_indices else packed_tight(result[0])
+
+
 def _max_pool_with_indices(
     rank: int,
     x: Tensor,

@@ -33,6 +33,7 @@ def test_pooling():
         largest=lambda x: F.adaptive_max_pool2d(x.round(), (3, 2), return_indices=True),
         largest_of_all=lambda x: F.adaptive_max_pool2d(x, 1),
         line=lambda x: F.adaptive_max_pool1d(x[:, 0], 4),
+        largest_in_rows=lambda x: F.adaptive_max_pool2d(x, (None, 2)),
         indices=lambda x: F.max_pool2d(x, 3, 2, 1, (1, 2), ceil_mode=True, return_indices=True),
         unpooled=unpooled,
         ceiling=lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
