@@ -23,6 +23,8 @@ _AGEING = 1024
 _TAKEOVER = 8
 # A shape must come once more for every so many other shapes that are waiting for a graph.
 _CROWD = 8
+# A TensorRT-RTX 1.5 context keeps 6 KB of host memory for each change of shape, until it ends.
+_CONTEXT_LIFE = 4000
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,9 @@ class Lane:
         self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int
     ) -> None:
         key = work.plan, work.profile
+        if key in self._general and self._general[key].shape_changes >= _CONTEXT_LIFE:
+            self.wait()
+            del self._general[key]
         if key not in self._general:
             self._general[key] = Context(*key, self._scratch, stream, specialise=False)
         context = self._general[key]

@@ -79,6 +79,7 @@ class Context:
         self._names = [*plan.input_names, *plan.output_names]
         self._input_shapes: Sequence[Shape] | None = None
         self._output_shapes: list[Shape] = []
+        self.shape_changes = 0
         with self._lock:
             self.native, self._config = plan.library.create_context(
                 plan.engine, plan.kernel_cache, specialise=specialise
@@ -94,6 +95,7 @@ class Context:
         if shapes == self._input_shapes:
             return self._output_shapes
         self._input_shapes = None
+        self.shape_changes += 1
         with self._lock:
             accepted = all(map(self.native.set_input_shape, self.plan.input_names, shapes))
             found = [self.native.get_tensor_shape(name) for name in self.plan.output_names]

@@ -110,7 +110,7 @@ class TensorRTBackend:
         stream = torch._C._cuda_getCurrentRawStream(self.device)
         inputs = [
             value
-            if value.is_contiguous() and not value.data_ptr() % _ALIGNMENT
+            if value.is_contiguous() and not value.data_ptr() % _ALIGNMENT and not value.is_neg()
             else value.detach().clone(memory_format=torch.contiguous_format)
             for value in inputs
         ]

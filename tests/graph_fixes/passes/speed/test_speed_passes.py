@@ -4,6 +4,7 @@ import pytest
 import graph_fixes
 from graph_fixes import Target
 from graph_fixes.passes.speed.causal_attention import causal_attention
+from graph_fixes.passes.speed.packed_heads import packed_heads
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
 from graph_fixes.passes.speed.unfused_attention import unfused_attention
@@ -119,3 +120,42 @@ def test_a_recurrent_layer_as_a_loop_gives_the_same(op, extra, direction):
 @pytest.mark.parametrize(("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", "")])
 def test_other_cells_are_left_to_tensorrt(op, extra):
     assert ops(graph_fixes.fix(recurrent(op, "forward", extra), passes=[recurrent_loop])) == [op]
+
+
+def self_attention(*sources):
+    heads = "".join(
+        f"{name} = {source}  {name}4 = Reshape({name}, heads)"
+        f"  {name}t = Transpose<perm = [0, 2, 1, 3]>({name}4)\n"
+        for name, source in zip("qkv", sources, strict=True)
+    )
+    return parse(
+        f"""
+        g (float[n, seq, 8] x, float[n, seq, 8] other) => (float[n, 2, seq, 4] y) {{
+            wide = MatMul(x, w)
+            product = MatMul(x, wq)
+            {heads}
+            y = Attention(qt, kt, vt)
+        }}""",
+        23,
+        heads=np.array([0, 0, 2, 4]),
+        w=normal(8, 24),
+        b=normal(8),
+        **{f"w{name}": normal(8, 8, seed=seed) for seed, name in enumerate("qkv")},
+        **{f"at{n}": np.array([n]) for n in (0, 2, 8, 16, 24)},
+    )
+
+
+PROJECTIONS = ("Add(product, b)", "MatMul(x, wk)", "MatMul(x, wv)")
+SLICES = tuple(f"Slice(wide, at{start}, at{start + 8}, at2)" for start in (0, 8, 16))
+
+
+@pytest.mark.parametrize("sources", [PROJECTIONS, SLICES])
+def test_heads_are_split_together(sources):
+    feeds = [dict.fromkeys(("x", "other"), normal(n, seq, 8)) for n, seq in [(1, 1), (2, 5)]]
+    result = fixed(self_attention(*sources), *feeds, tolerance=1e-4)
+    assert (ops(result).count("MatMul"), ops(result).count("Transpose")) == (1, 1)
+
+
+@pytest.mark.parametrize("sources", [(*PROJECTIONS[:2], "MatMul(other, wv)"), SLICES[::-1]])
+def test_other_inputs_or_another_order_are_left_alone(sources):
+    assert not changed_by(packed_heads, self_attention(*sources))
