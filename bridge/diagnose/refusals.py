@@ -80,8 +80,8 @@ def check(
         before = after
         if fixed.records:
             before = _objections(exported.model, exported, profile, fixed.target, options)
-    left = {place.origin for place in after}
-    mended = [replace(place, advice="") for place in before if place.origin not in left]
+    left = {place.origin or place.why for place in after}
+    mended = [replace(p, advice="") for p in before if (p.origin or p.why) not in left]
     return Refusals(exported.name, str(profile), after, mended, fixed.records)
 
 

@@ -23,6 +23,7 @@ from bridge.options import Options
 from bridge.report import table
 from bridge.runtime import Engine, cuda
 from graph_fixes import Origin
+from graph_fixes.origin import is_user_file
 
 # Enough for kernels to be compiled and a CUDA graph to be captured.
 _WARM_UP = 5
@@ -162,7 +163,9 @@ def by_line(times: Sequence[layers.Layer], graph: Path) -> list[LineTime]:
         own = set()
         for name in [name for name in layer.nodes if name in nodes] or loops:
             origin = Origin.from_metadata(nodes[name].metadata_props) or Origin(module=name)
-            own.add(line := replace(origin, module="") if origin.file else origin)
+            # Where there is no line of the user's, the module is all that tells two nodes apart.
+            is_users = origin.file and is_user_file(origin.file)
+            own.add(line := replace(origin, module="") if is_users else origin)
             modules[line].add(origin.module)
             ops[line].add(nodes[name].op_type)
         for line in own or [_NO_NODE]:

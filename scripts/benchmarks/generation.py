@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -18,31 +17,37 @@ PROMPT_TOKENS, NEW_TOKENS, MAX_LENGTH = 32, 128, 512
 RUNS = 5
 
 
-def contenders() -> dict[str, Callable[[], Any]]:
-    """Each one compiled and warm."""
+def _engine(model: Any) -> Callable[..., Any]:
+    return bridge.hf.export_causal_lm(model, max_length=MAX_LENGTH, precision="fp16").generate
+
+
+CONTENDERS: dict[str, Callable[[Any], Callable[..., Any]]] = {
+    "eager": lambda model: model.generate,
+    # With a static cache, generate() compiles the decode step by itself, with CUDA graphs.
+    "static cache + torch.compile": lambda model: partial(
+        model.generate, cache_implementation="static"
+    ),
+    "onnx-bridge": _engine,
+}
+
+
+def warm(name: str) -> Callable[[], Any]:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).half().cuda().eval()
-    ids = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device="cuda")
-    settings = {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "max_new_tokens": NEW_TOKENS,
-        "min_new_tokens": NEW_TOKENS,
-        "pad_token_id": model.config.eos_token_id,
-    }
-    lm = bridge.hf.export_causal_lm(model, max_batch=1, max_length=MAX_LENGTH, precision="fp16")
-    found = {
-        "eager": partial(model.generate, **settings),
-        # With a static cache, generate() compiles the decode step by itself, with CUDA graphs.
-        "static cache + torch.compile": partial(
-            copy.deepcopy(model).generate, cache_implementation="static", **settings
-        ),
-        "onnx-bridge": partial(lm.generate, **settings),
-    }
-    for generate in [*found.values()] * 2:
+    with torch.device("cuda"):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).half().eval()
+        ids = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
+    generate = partial(
+        CONTENDERS[name](model),
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=NEW_TOKENS,
+        min_new_tokens=NEW_TOKENS,
+        pad_token_id=model.config.eos_token_id,
+    )
+    for _ in range(2):
         assert generate().shape == (1, PROMPT_TOKENS + NEW_TOKENS)
-    return found
+    return generate
 
 
 def tokens_a_second(generate: Callable[[], Any]) -> float:
@@ -56,19 +61,15 @@ def tokens_a_second(generate: Callable[[], Any]) -> float:
     return NEW_TOKENS / statistics.median(seconds)
 
 
-def show(found: dict[str, Callable[[], Any]]) -> None:
-    rates = {name: tokens_a_second(generate) for name, generate in found.items()}
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("The generation benchmark needs an NVIDIA GPU and a CUDA build of torch.")
+    rates = {name: tokens_a_second(warm(name)) for name in CONTENDERS}
     print(f"{__doc__} {torch.cuda.get_device_name()}.")
     print(f"{NEW_TOKENS} new tokens after {PROMPT_TOKENS}; the median of {RUNS} calls.\n")
     print("| generate() | tokens/s | against eager |\n| --- | --- | --- |")
     for name, rate in rates.items():
         print(f"| {name} | {rate:.0f} | {rate / rates['eager']:.1f}x |", flush=True)
-
-
-def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("The generation benchmark needs an NVIDIA GPU and a CUDA build of torch.")
-    show(contenders())
 
 
 if __name__ == "__main__":

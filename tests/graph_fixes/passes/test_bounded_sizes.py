@@ -48,7 +48,8 @@ def feeds(*counts):
         ("float[4]", "e = Gather(rows, back) y = Squeeze(e, zero)"),
         (
             "float[u,4]",
-            "i = ArgMax<axis=1>(rows) m = ReduceMin(rows, one) y = ScatterElements<axis=1>(rows, i, m)",
+            "i = ArgMax<axis=1>(rows) m = ReduceMin(rows, one) "
+            "y = ScatterElements<axis=1>(rows, i, m)",
         ),
         (
             "float[u,2,1,3]",

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+
+import bridge
+from bridge import metrics
+from graph_fixes import rule
+from models import HAS_GPU, convert
+
+SEQ = {"dynamic_shapes": ({0: "seq"},), "profiles": {"seq": (1, 4, 64)}}
+
+
+@rule("Tanh")
+def planted(node, edit):
+    return edit.op("Softsign", node.inputs[0])
+
+
+def test_a_wrong_pass_is_named_with_the_line_it_rewrote(tmp_path):
+    def model(x):
+        return torch.tanh(x) + 1
+
+    options = {"extra_passes": [planted]}
+    with pytest.raises(bridge.VerificationError, match="The pass planted") as caught:
+        convert(model, (torch.randn(4),), **SEQ, options=options, output_dir=tmp_path / "bundle")
+
+    assert caught.value.stage == "pass planted"
+    assert "torch.tanh(x) + 1" in str(caught.value)
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_a_branch_on_a_size_between_the_checked_points_is_found():
+    def model(x):
+        if x.shape[0] == 23:
+            return -x
+        return x + 1
+
+    with pytest.raises(
+        bridge.VerificationError, match=r"(?s)seq=23.*if x.shape\[0\] == 23"
+    ) as caught:
+        convert(model, (torch.randn(4),), **SEQ)
+    assert caught.value.stage == "export"
+
+
+def test_inputs_that_the_model_rejects_are_not_run_until_make_inputs_gives_valid_ones():
+    def model(x, index):
+        return x[index]
+
+    example = torch.randn(4), torch.tensor([3])
+    settings = {**SEQ, "dynamic_shapes": {"x": {0: "seq"}}}
+    report = convert(model, example, **settings).report
+    statuses = {
+        check.sizes["seq"]: check.status for check in report.checks if check.stage == "graph"
+    }
+    assert statuses == {4: "passed", 1: "not run", 64: "passed", 34: "passed"}
+    assert "make_inputs" in str(report)
+
+    def make_inputs(seq):
+        return torch.randn(seq), torch.tensor([seq - 1])
+
+    report = convert(model, example, make_inputs=make_inputs, **settings).report
+    assert {check.status for check in report.checks if check.stage == "graph"} == {"passed"}
+    assert {c.status for c in report.checks if c.stage == "engine"} == {
+        "passed" if HAS_GPU else "not run"
+    }
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "is_right"),
+    [
+        ([1.0, 1e-4], [1.0, 0.0], True),
+        ([1.01, 0.0], [1.0, 0.0], False),
+        ([2e-3, 2e-3], [1e-3, 1e-3], False),
+        ([np.nan, np.inf], [np.nan, np.inf], True),
+        ([np.nan, 1.0], [0.0, 1.0], False),
+        ([-np.inf], [np.inf], False),
+        ([-3e38, -3e38, 1.5], [-3e38, -3e38, 1.0], False),
+        ([2**60 + 1], [2**60], False),
+        ([[1.0]], [1.0], False),
+    ],
+)
+def test_what_counts_as_right(actual, expected, is_right):
+    found = metrics.difference(np.array(actual), np.array(expected), metrics.GRAPH_TOLERANCE)
+    assert (not found.problem) == is_right
