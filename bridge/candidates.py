@@ -216,7 +216,7 @@ def _is_large(folder: Path) -> bool:
 def _in_background(
     work: Callable[[], tuple[bundle.Manifest, Engine]],
 ) -> Future[tuple[bundle.Manifest, Engine]]:
-    """Not an executor, whose shutdown would hold up Ctrl-C until TensorRT has compiled its kernels."""
+    """Not an executor, whose shutdown would hold up Ctrl-C until the kernels are compiled."""
     future: Future[tuple[bundle.Manifest, Engine]] = Future()
 
     def run() -> None:

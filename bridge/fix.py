@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import graph_fixes
 from bridge import shapes, trt
+from bridge.build.plans import BUILD_PASSES
 from bridge.errors import FixError, Place, UsageError, summary
 from bridge.export import Exported
 from bridge.options import Options
@@ -30,14 +31,13 @@ class Fixed:
 
 
 def chosen_passes(options: Options) -> list[Pass]:
-    names = [step.name for step in graph_fixes.PASSES]
+    names = [step.name for step in (*graph_fixes.PASSES, *BUILD_PASSES)]
     if unknown := [name for name in options.skip_passes if name not in names]:
         raise UsageError(
             f"skip_passes names {', '.join(unknown)}; the passes are {', '.join(names)}."
         )
-    return [step for step in graph_fixes.PASSES if step.name not in options.skip_passes] + list(
-        options.extra_passes
-    )
+    own = [step for step in graph_fixes.PASSES if step.name not in options.skip_passes]
+    return [*own, *options.extra_passes]
 
 
 def target_for(profiles: Sequence[Profile], options: Options) -> Target:

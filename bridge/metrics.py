@@ -98,7 +98,8 @@ def _float_difference(
     if share > 1:
         outside = int(np.count_nonzero(shares > 1))
         return Difference(
-            f"is off by up to {error:.3g}, with {outside} of {errors.size} elements outside the tolerance",
+            f"is off by up to {error:.3g}, "
+            f"with {outside} of {errors.size} elements outside the tolerance",
             error,
             share,
         )

@@ -50,7 +50,7 @@ class Options:
     backend: str = "tensorrt"
     # None takes TensorRT 10 or 11 where installed, and else TensorRT-RTX.
     library: str | None = None
-    # A compute capability for TensorRT-RTX to build for, such as "sm89". None suits all it supports.
+    # A compute capability for TensorRT-RTX to build for, such as "sm89". None suits many.
     target_gpu: str | None = None
     # The GPU that verifies and runs. None takes the example's, and else the first.
     device: int | None = None

@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -62,13 +63,13 @@ def quiet() -> Iterator[None]:
 
 
 class _Sink(io.TextIOBase):
-    """Drops text for a while. A log handler made meanwhile keeps this stream, and must work later."""
+    """Drops text for a while. A log handler made meanwhile keeps this stream for good."""
 
-    def __init__(self, real: io.TextIOBase | object) -> None:
+    def __init__(self, real: TextIO) -> None:
         self.is_open = True
         self._real = real
 
     def write(self, text: str) -> int:
         if not self.is_open:
-            print(text, end="", file=self._real)  # type: ignore[call-overload]
+            self._real.write(text)
         return len(text)

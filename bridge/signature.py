@@ -135,7 +135,8 @@ class Signature:
                         "" if isinstance(required, int) else f", going by {self._source(required)}"
                     )
                     raise CallError(
-                        f"Input {spec.name} has size {size} on axis {axis}, but the engine {rule}{others}."
+                        f"Input {spec.name} has size {size} on axis {axis}, "
+                        f"but the engine {rule}{others}."
                     )
         return sizes
 

@@ -79,7 +79,8 @@ def main() -> None:
     print(engine.report, end="\n\n")
     if device == "cpu":
         print(
-            "There is no GPU here: the TensorRT plan was built but not run. Ranking on onnxruntime.\n"
+            "There is no GPU here: the TensorRT plan was built but not run. "
+            "Ranking on onnxruntime.\n"
         )
 
     query, sentences = tokenize([QUERY]), tokenize(SENTENCES)

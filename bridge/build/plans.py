@@ -57,7 +57,7 @@ def _loop_sources(
     groups = [ranged] if ranged else []
     groups += [{index: profile} for index, profile in profiles.items() if index not in ranged]
     passes = [step for step in BUILD_PASSES if step.name not in options.skip_passes]
-    sources = {}
+    sources: dict[str, tuple[Path, dict[int, Profile]]] = {}
     for group in groups:
         first = min(group)
         name = f"profile{first}" if sources else "model"

@@ -122,7 +122,7 @@ def first_failing(fails: Callable[[int], bool], total: int, guess: int | None = 
 
 
 def _trimmed(array: np.ndarray, like: np.ndarray) -> np.ndarray:
-    return array[(*map(slice, like.shape), ...)] if array.ndim == like.ndim else array
+    return np.asarray(array[tuple(map(slice, like.shape))]) if array.ndim == like.ndim else array
 
 
 def _by_boundary(first: Model, second: Model) -> dict[str, str]:

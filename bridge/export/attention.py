@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention as ONNX's Attention, which TensorRT fuses, and right for every mask."""
+"""scaled_dot_product_attention as ONNX's Attention, which TensorRT fuses, for any mask."""
 
 from __future__ import annotations
 

@@ -82,7 +82,8 @@ def read_dynamic_shapes(
     for name, spec in _by_argument(dynamic_shapes, arguments, groups).items():
         if name not in arguments and spec is not None:
             raise ProfileError(
-                f"dynamic_shapes names {name!r}, but the example's arguments are {', '.join(arguments)}."
+                f"dynamic_shapes names {name!r}, "
+                f"but the example's arguments are {', '.join(arguments)}."
             )
         if name in arguments:
             _read(axes, spec, arguments[name], name)
@@ -107,7 +108,8 @@ def _by_argument(
         tensorless = all(not tree.names() for tree in list(arguments.values())[len(spec) :])
         if not is_nested and (len(spec) > len(names) or not tensorless):
             raise ProfileError(
-                f"dynamic_shapes has {len(spec)} entries, but the example has {len(names)} arguments: {', '.join(names)}.",
+                f"dynamic_shapes has {len(spec)} entries, "
+                f"but the example has {len(names)} arguments: {', '.join(names)}.",
                 _FORM,
             )
         spec = dict(zip(grouped if is_nested else names, spec, strict=False))

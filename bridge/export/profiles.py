@@ -30,7 +30,8 @@ def example_sizes(axes: Axes, actual: Sequence[Sequence[int]]) -> Sizes:
                 )
                 raise ProfileError(
                     f"Axis {axis} of {tensor} is {size} in the example, but {why}.",
-                    "Axes that share a name must be equally long. Give the others names of their own.",
+                    "Axes that share a name must be equally long. "
+                    "Give the others names of their own.",
                 )
     return sizes
 
@@ -45,7 +46,8 @@ def read_profiles(given: Any, axes: Axes, example: Sizes | None) -> list[Profile
             'profiles must be a dict such as {"batch": (1, 8, 32)}, or a list of them.'
         )
     profiles: list[Profile] = []
-    for index, entry in enumerate(given or [{}]):
+    entries: Sequence[Mapping[Any, Any]] = given or [{}]
+    for index, entry in enumerate(entries):
         profile = _profile(
             entry, axes, example, f"Profile {index}" if len(given) > 1 else "The profile"
         )
@@ -80,13 +82,14 @@ def _profile(entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title:
         )
     ranges = {name: _bounded(name, spans.get(name), axes, example, title) for name in names}
     profile = Profile(ranges)
-    for dim in spans.keys() - ranges.keys():
-        require_equal(profile, dim, spans[dim], f"{dim} follows from its parts")
+    for total in spans.keys() - ranges.keys():
+        require_equal(profile, total, spans[total], f"{total} follows from its parts")
     for dim in axes.all_dims():
         low, _, high = profile.range_of(dim)
         if low < 0 or high > shapes.LARGEST_SIZE:
             raise ProfileError(
-                f"{title} makes {dim} run from {low} to {high}; a size lies in 0 to {shapes.LARGEST_SIZE}."
+                f"{title} makes {dim} run from {low} to {high}; "
+                f"a size lies in 0 to {shapes.LARGEST_SIZE}."
             )
     return profile
 
@@ -115,7 +118,8 @@ def _bounded(name: str, span: Range | None, axes: Axes, example: Sizes | None, t
         opt = example[name] if example else 8
         raise ProfileError(
             f"{title} gives no range for the dynamic size {name}.",
-            f'Add (min, opt, max), as in profiles={{"{name}": (1, {opt}, {4 * opt})}}, or bound its Dim or mark.',
+            f'Add (min, opt, max), as in profiles={{"{name}": (1, {opt}, {4 * opt})}}, '
+            "or bound its Dim or mark.",
         )
     if span is None:
         assert high is not None
@@ -123,7 +127,8 @@ def _bounded(name: str, span: Range | None, axes: Axes, example: Sizes | None, t
         return low, min(max(example[name] if example else low, low), high), high
     if span[0] < (low or 0) or (high is not None and span[2] > high):
         raise ProfileError(
-            f"{title} gives {span} for {name}, which contradicts the bounds it was declared with: min {low}, max {high}.",
+            f"{title} gives {span} for {name}, "
+            f"which contradicts the bounds it was declared with: min {low}, max {high}.",
             "Widen the bounds, or narrow the profile.",
         )
     return span

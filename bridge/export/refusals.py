@@ -57,7 +57,7 @@ def untranslatable(
             yield Place(origin_of(node.meta), why, advice)
         elif not _has_translation(node, registry):
             _, why, advice = next(row for row in _REASONS if re.match(row[0], name))
-            if registry.is_registered(node.target):
+            if callable(node.target) and registry.is_registered(node.target):
                 why = "has no ONNX translation for complex numbers"
                 advice = "work on the real and imaginary parts, from torch.view_as_real."
             yield Place(origin_of(node.meta), f"{name} {why}.", advice)

@@ -54,7 +54,7 @@ def _decomposed(
     program: torch.export.ExportedProgram, table: dict[Any, Any]
 ) -> torch.export.ExportedProgram:
     loosen_views(program.graph_module)
-    with shape_config.patch(backed_size_oblivious=True):
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = program.run_decompositions(table)
         if program.graph_signature.input_tokens:
             # Such as the checks in torch.linalg, which then go as unused.

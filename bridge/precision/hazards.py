@@ -25,10 +25,10 @@ _SUMS = frozenset({"ReduceMean", "ReduceSum"})
 def hazards(model: Model, precision: str) -> Kept:
     kept: Kept = {}
     for node in model.nodes():
-        if node.op in _SUMS and (square := query.producer(node.inputs[0], "Pow", "Mul")):
-            if square.op == "Pow" or square.inputs[0] is square.inputs[1]:
-                chain = _downstream([node], lambda n: n.op in _AFTER_EPSILON or _adds_number(n))
-                kept.update(_named([square, *chain], "a norm written by hand"))
+        square = query.producer(node.inputs[0], "Pow", "Mul") if node.op in _SUMS else None
+        if square and (square.op == "Pow" or square.inputs[0] is square.inputs[1]):
+            chain = _downstream([node], lambda n: n.op in _AFTER_EPSILON or _adds_number(n))
+            kept.update(_named([square, *chain], "a norm written by hand"))
         # bfloat16 has the range of float32.
         for value in _numbers(node) if precision == "fp16" else ():
             if 0 < abs(value) < _FLOAT16.smallest_normal:
@@ -43,9 +43,9 @@ def hazards(model: Model, precision: str) -> Kept:
 def _numbers(node: gs.Node) -> Iterator[float]:
     """The single floating-point constants that the node reads."""
     for tensor in (*node.inputs, node.attrs.get("value")):
-        if isinstance(tensor, gs.Constant) and tensor.dtype in query.FLOAT_TYPES:
-            if (value := query.scalar(tensor)) is not None:
-                yield float(value)
+        is_float = isinstance(tensor, gs.Constant) and tensor.dtype in query.FLOAT_TYPES
+        if is_float and (value := query.scalar(tensor)) is not None:
+            yield float(value)
 
 
 def _adds_number(node: gs.Node) -> bool:

@@ -90,7 +90,7 @@ class ModuleSource:
         for code, names in ran.items():
             if not is_installed(code.co_filename) and not code.co_filename.startswith(_OWN_FOLDER):
                 digest.add_code(code, names)
-        # A library's files, as far as they hold the model's classes: they outlast its version number.
+        # A library's files that hold the model's classes: they can change within one version.
         homes = {sys.modules.get(type(module).__module__) for module in self._module.modules()}
         for file in sorted(filter(None, (getattr(home, "__file__", None) for home in homes))):
             if is_installed(file) and not file.startswith(_TORCH_FOLDER):

@@ -43,7 +43,7 @@ def device(index: int) -> Device:
 
 
 class Device:
-    """A GPU's primary context, which torch shares. `with device:` makes it current in this thread."""
+    """A GPU's primary context, which torch shares. `with device:` makes it the thread's own."""
 
     def __init__(self, index: int) -> None:
         handle = check(driver.cuDeviceGet(index))
@@ -72,7 +72,7 @@ class Device:
         driver.cuCtxPopCurrent()
 
     def own(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
-        """Destroy `handle` when `owner` is collected. At exit the driver frees everything itself."""
+        """Destroy `handle` when `owner` is collected. At exit the driver frees everything."""
 
         def release() -> None:
             with self:

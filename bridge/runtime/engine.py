@@ -118,7 +118,8 @@ class Engine:
         route = self._route(inputs)
         if not route.stays_on_gpu or route.uploads or self._converts_inputs:
             raise CallError(
-                "bind() needs the TensorRT backend, and torch tensors on its GPU in the graph's types."
+                "bind() needs the TensorRT backend, "
+                "and torch tensors on its GPU in the graph's types."
             )
         return self.backend.bind(route.prepared, inputs, outputs)
 
@@ -135,8 +136,8 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        arguments = ", ".join(self.signature.arguments)
-        return f"<Engine {self.report.model}({arguments}), {self.report.precision}, on {self.backend.name}>"
+        call = f"{self.report.model}({', '.join(self.signature.arguments)})"
+        return f"<Engine {call}, {self.report.precision}, on {self.backend.name}>"
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
@@ -150,13 +151,15 @@ class Engine:
         for spec, value in zip(specs, inputs, strict=True):
             if not arrays.is_torch(value) and not isinstance(value, np.ndarray | np.generic):
                 raise CallError(
-                    f"Input {spec.name} is a {type(value).__name__}, not a torch tensor or NumPy array."
+                    f"Input {spec.name} is a {type(value).__name__}, "
+                    "not a torch tensor or NumPy array."
                 )
             if arrays.is_torch(value) and (value.is_meta or str(value.layout) != "torch.strided"):
                 raise CallError(f"Input {spec.name} is a sparse or meta tensor, not a dense one.")
             if arrays.dtype_name(value.dtype) != spec.dtype:
                 raise CallError(
-                    f"Input {spec.name} has type {arrays.dtype_name(value.dtype)}, but the engine takes {spec.dtype}.",
+                    f"Input {spec.name} has type {arrays.dtype_name(value.dtype)}, "
+                    f"but the engine takes {spec.dtype}.",
                     "Inputs keep the model's own types, whatever the engine's precision.",
                 )
         shapes = [tuple(value.shape) for value in inputs]

@@ -155,7 +155,8 @@ class TensorRTBackend:
                     or value.data_ptr() % _ALIGNMENT
                 ):
                     raise CallError(
-                        f"bind() needs {name} on the engine's GPU, contiguous, and aligned to {_ALIGNMENT} bytes."
+                        f"bind() needs {name} on the engine's GPU, contiguous, "
+                        f"and aligned to {_ALIGNMENT} bytes."
                     )
             spares = [cuda.Buffer(gpu, 0) if not value.data_ptr() else None for value in tensors]
             addresses = [

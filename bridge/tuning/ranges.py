@@ -1,4 +1,4 @@
-"""The largest value of every tensor on the user's inputs, and the nodes that float16 cannot hold."""
+"""Every tensor's largest value on the user's inputs, and the nodes that float16 cannot hold."""
 
 from __future__ import annotations
 

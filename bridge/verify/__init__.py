@@ -1,4 +1,4 @@
-"""Shows that the graph and the engine give the reference's results, or names the stage that does not."""
+"""Shows that the graph and the engine match the reference, or names the stage at fault."""
 
 from bridge.verify.verifier import Verifier
 

@@ -30,7 +30,7 @@ def first_wrong_pass(
 def places_of(
     outcome: Outcome, model: Model, assumptions: Sequence[Assumption] = ()
 ) -> list[Place]:
-    """Branches that tracing took and these sizes do not; else the failed node; else the output's line."""
+    """Traced branches that these sizes leave; else the failed node; else the output's line."""
     sizes = outcome.check.sizes
     branches = [
         Place(

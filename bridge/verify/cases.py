@@ -37,7 +37,7 @@ class Outcome:
 
 
 def set_typical_magnitudes(cases: Sequence[Case]) -> None:
-    """A small output borrows its scale from the other cases, since it may be near zero by chance."""
+    """A small output borrows its scale from the other cases, as it may be near zero by chance."""
     for case in cases:
         case.typical = {
             name: metrics.typical_magnitude(array) for name, array in case.expected.items()
@@ -71,7 +71,6 @@ def judge(
     error, share = max(found.error for found in differences.values()), differences[worst].share
     figures = (error, share) if math.isfinite(error + share) else (None, None)
     if problem := differences[worst].problem:
-        return Outcome(
-            Check(stage, case.sizes, FAILED, *figures, f"Output {worst} {problem}."), worst
-        )
+        note = f"Output {worst} {problem}."
+        return Outcome(Check(stage, case.sizes, FAILED, figures[0], figures[1], note), worst)
     return Outcome(Check(stage, case.sizes, PASSED, *figures))

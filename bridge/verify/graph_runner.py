@@ -22,7 +22,7 @@ from graph_fixes.pages import release_pages
 
 @contextlib.contextmanager
 def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> Iterator[Run]:
-    """Half-precision values are really rounded. If the graph does not load, every run raises why."""
+    """Half-precision values are really rounded. If the graph fails to load, each run says why."""
     if floats.float_types(model) & set(query.HALF_TYPES):
         model = graph_fixes.clone(model)
         floats.widen(model, rounding=True)
@@ -39,7 +39,7 @@ def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> 
 
 
 def lacks_kernel(error: RunError | None) -> bool:
-    """onnxruntime does not implement every operator for every type; that says nothing of the graph."""
+    """onnxruntime lacks some operators for some types, which says nothing of the graph."""
     return error is not None and isinstance(error.__cause__, MissingKernel)
 
 

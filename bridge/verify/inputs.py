@@ -91,6 +91,7 @@ def made(
     for array, (name, wanted) in zip(inputs, fallback.items(), strict=True):
         if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
             raise UsageError(
-                f"{title} gives {name} as {array.dtype}{list(array.shape)}, not {wanted.dtype}{list(wanted.shape)}."
+                f"{title} gives {name} as {array.dtype}{list(array.shape)}, "
+                f"not {wanted.dtype}{list(wanted.shape)}."
             )
     return inputs

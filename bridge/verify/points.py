@@ -21,7 +21,7 @@ def example_point(exported: Exported) -> Sizes:
 
 
 def points(exported: Exported) -> list[Sizes]:
-    """The example; each profile's opt, min, max and a point between; and the far side of every branch."""
+    """The example; each profile's opt, min, max and a point between; every branch's far side."""
     found: list[Sizes] = []
 
     def add(sizes: Sizes) -> None:

@@ -50,7 +50,8 @@ def test_a_moved_bundle_gives_the_same_in_a_new_process_without_torch(converted,
     np.save(tmp_path / "x.npy", x)
     script = (
         "import sys, numpy, bridge\n"
-        "y, (h, c) = bridge.load(sys.argv[1] + '/moved', sys.argv[2])(numpy.load(sys.argv[1] + '/x.npy'))\n"
+        "engine = bridge.load(sys.argv[1] + '/moved', sys.argv[2])\n"
+        "y, (h, c) = engine(numpy.load(sys.argv[1] + '/x.npy'))\n"
         "numpy.save(sys.argv[1] + '/y.npy', y)\n"
         "assert 'torch' not in sys.modules"
     )

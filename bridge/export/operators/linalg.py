@@ -56,7 +56,8 @@ def lu_unpack(
 
 @RULES.decomposes(aten.linalg_lu.default)
 def lu_with_permutation(a: Tensor, *, pivot: bool = True) -> Tensors:
-    return lu_unpack(*lu_factor(a, pivot=pivot)[:2], unpack_pivots=pivot)
+    factors, pivots = lu_factor(a, pivot=pivot)[:2]
+    return lu_unpack(factors, pivots, unpack_pivots=pivot)
 
 
 @RULES.decomposes(aten.linalg_lu_solve.default)

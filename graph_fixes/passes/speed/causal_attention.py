@@ -70,7 +70,7 @@ def _classify(mask: gs.Tensor, edit: Rewriter) -> str | None:
         allowed = values if values.dtype == np.bool_ else values == 0
         if values.dtype != np.bool_ and not np.all(allowed | (values.astype(float) <= _HIDING)):
             return None
-        triangle = np.tri(*allowed.shape[-2:], dtype=bool)
+        triangle = np.tri(*allowed.shape[-2:], dtype=np.bool_)
         holds = {"open": allowed.all(), "causal": np.all(allowed == triangle)}
         kinds = {kind for kind in kinds if holds[kind]}
         if not kinds:

@@ -32,6 +32,7 @@ def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     directions, width, hidden = r.shape
     bias = query.constant(query.operand(node, 3))
     bias = np.zeros((directions, 2 * width), r.dtype) if bias is None else bias
+    state_bias: np.ndarray | None
     input_bias, state_bias = bias[:, :width], bias[:, width:]
     if node.op == "LSTM":
         input_bias, state_bias = input_bias + state_bias, None

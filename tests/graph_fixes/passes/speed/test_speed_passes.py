@@ -41,7 +41,8 @@ def test_other_convolutions_are_left_alone(near_miss):
 def attention(mask):
     return parse(
         f"""
-        g (float[1, 4, seq, 8] q, float[1, 2, seq, 8] k, bool[seq, seq] given) => (float[1, 4, seq, 8] y) {{
+        g (float[1, 4, seq, 8] q, float[1, 2, seq, 8] k, bool[seq, seq] given)
+        => (float[1, 4, seq, 8] y) {{
             sizes = Shape(q)
             length = Gather(sizes, two)
             columns = Range(zero, length, one)
@@ -95,7 +96,8 @@ def recurrent(op, direction, extra=""):
     count, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3}[op]
     return parse(
         f"""
-        g (float[seq, n, 3] x, float[{count}, n, 5] h) => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{
+        g (float[seq, n, 3] x, float[{count}, n, 5] h)
+        => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{
             y, last = {op}<hidden_size = 5, direction = "{direction}" {extra}>(x, w, r, b, "", h)
         }}""",
         w=normal(count, gates * 5, 3),
