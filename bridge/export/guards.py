@@ -48,8 +48,10 @@ def examine(trace: Trace, axes: Axes, profiles: Sequence[shapes.Profile]) -> Siz
     for dim, size in dynamic:
         if size.node.expr.is_Symbol:
             found.names.setdefault(str(size.node.expr), dim)
+    sums = _sums(trace)
     for name, size in axes.solve(trace.input_shapes).items():
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        expression = sums.get(expression, expression)
         if ranges[name][0] == ranges[name][1]:
             continue
         if expression.is_Integer:
@@ -72,6 +74,18 @@ def examine(trace: Trace, axes: Axes, profiles: Sequence[shapes.Profile]) -> Siz
             is_rare = 2 * sum(map(assumption.holds, points)) <= len(points)
             found.is_special_case |= isinstance(condition, sympy.Eq) and is_rare
     return found
+
+
+def _sums(trace: Trace) -> dict[sympy.Symbol, sympy.Expr]:
+    """Sizes that must equal a sum of others. torch keeps those as guards, and replaces nothing."""
+    found: dict[sympy.Symbol, sympy.Expr] = {}
+    for guard in trace.shape_env.guards if trace.shape_env else ():
+        condition = trace.shape_env.replace(guard.expr)
+        if isinstance(condition, sympy.Eq):
+            total, parts = sorted(condition.args, key=lambda side: not side.is_Symbol)
+            if total.is_Symbol and parts.is_Add and total not in parts.free_symbols:
+                found.setdefault(total, parts)
+    return {total: parts for total, parts in found.items() if not parts.free_symbols & found.keys()}
 
 
 def _tie(name: str, expression: str, ranges: dict[str, tuple[int, int]]) -> str | None:

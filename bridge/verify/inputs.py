@@ -33,6 +33,11 @@ def _resize(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     is_data = (
         array.dtype.kind not in "biu" and len(np.unique(array.reshape(-1)[:4096])) > _MASK_VALUES
     )
+    if array.ndim == 1 and array.dtype.kind in "iu" and shape[0] > len(array):
+        # Offsets and sorted lengths must stay in order, which PyTorch does not always check.
+        steps = np.diff(array.astype(np.int64))
+        if (steps >= 0).all() or (steps <= 0).all():
+            return array[np.arange(shape[0]) * len(array) // shape[0]]
     random = np.random.default_rng(0)
     for axis, size in enumerate(shape):
         tile, position = np.divmod(np.arange(size), array.shape[axis])

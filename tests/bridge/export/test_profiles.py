@@ -46,3 +46,8 @@ def test_a_contradiction_that_only_the_model_shows():
     shapes, profile = (*SHAPES[:2], {0: "total"}), {**GOOD, "total": (2, 5, 10)}
     with pytest.raises(bridge.ProfileError, match=r"(?s)contradicts itself.*test_profiles.py:\d+"):
         convert(step, EXAMPLE, dynamic_shapes=shapes, profiles=profile)
+
+    engine = convert(step, EXAMPLE, dynamic_shapes=shapes, profiles={**GOOD, "total": (2, 5, 12)})
+    assert "PyTorch rejects" not in str(engine.report)
+    with pytest.raises(bridge.CallError, match="mask has size 6"):
+        engine(*EXAMPLE[:2], torch.randn(6))

@@ -64,6 +64,20 @@ def test_inputs_that_the_model_rejects_are_not_run_until_make_inputs_gives_valid
     }
 
 
+def test_sorted_integers_stay_sorted_at_other_sizes():
+    seen = []
+
+    def model(offsets, lengths):
+        if type(offsets) is torch.Tensor:
+            seen.append((offsets.tolist(), lengths.tolist()))
+        return offsets + lengths
+
+    example = torch.tensor([0, 2, 7, 9]), torch.tensor([8, 8, 3, 1])
+    convert(model, example, **{**SEQ, "dynamic_shapes": ({0: "seq"},) * 2})
+    assert max(len(offsets) for offsets, _ in seen) == 64
+    assert all(up == sorted(up) and down == sorted(down)[::-1] for up, down in seen)
+
+
 @pytest.mark.parametrize(
     ("actual", "expected", "is_right"),
     [
