@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import graph_fixes
 from bridge import shapes, trt
-from bridge.build.plans import BUILD_PASSES
+from bridge.build.plans import BUILD_PASS_NAMES
 from bridge.errors import FixError, Place, UsageError, summary
 from bridge.export import Exported
 from bridge.options import Options
@@ -31,7 +31,7 @@ class Fixed:
 
 
 def chosen_passes(options: Options) -> list[Pass]:
-    names = [step.name for step in (*graph_fixes.PASSES, *BUILD_PASSES)]
+    names = [*(step.name for step in graph_fixes.PASSES), *BUILD_PASS_NAMES]
     if unknown := [name for name in options.skip_passes if name not in names]:
         raise UsageError(
             f"skip_passes names {', '.join(unknown)}; the passes are {', '.join(names)}."

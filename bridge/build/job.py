@@ -61,7 +61,7 @@ class BuildJob:
             "verbose": options.verbose,
         }
         try:
-            self._origins = write_parser_copy(graph, self._parser_copy)
+            self._origins = write_parser_copy(graph, self._parser_copy, options.skip_passes)
             self._start(request)
         except BaseException as error:
             self.__exit__()

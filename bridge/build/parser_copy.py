@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import onnx_ir as ir
 
+from bridge.build import open_attention
 from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
 
@@ -28,10 +29,12 @@ _RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
 }
 
 
-def write_parser_copy(graph: Path, copy: Path) -> dict[str, Origin]:
+def write_parser_copy(graph: Path, copy: Path, skipped: Collection[str] = ()) -> dict[str, Origin]:
     """The copy points to the same weights file. Returns origins, by node and by tensor name."""
     model = ir.load(graph)
     spell_out_small_products(model)
+    if open_attention.NAME not in skipped:
+        open_attention.open_attention(model)
     origins: dict[str, Origin] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.domain == "" and node.op_type in _RESPELLINGS:

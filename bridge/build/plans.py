@@ -10,6 +10,7 @@ import onnx
 
 import graph_fixes
 from bridge import cache
+from bridge.build import open_attention
 from bridge.build.job import BuildJob
 from bridge.options import Options
 from bridge.runtime import PlanFile
@@ -18,11 +19,10 @@ from bridge.signature import Signature
 from graph_fixes import Model, Target, query
 from graph_fixes.passes.fold_constants import fold_constants
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
-from graph_fixes.passes.speed.unfused_attention import unfused_attention
 
-_LOOPS = frozenset({"GRU", "Loop", "LSTM", "RNN", "Scan"})
 # Passes that change how an engine runs, and not the bundle's graph.
-BUILD_PASSES = (recurrent_loop, unfused_attention)
+BUILD_PASSES = (recurrent_loop,)
+BUILD_PASS_NAMES = (recurrent_loop.name, open_attention.NAME)
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def building(
     nodes = onnx.load(graph, load_external_data=False).graph.node
     with contextlib.ExitStack() as stack:
         sources = {"model": (graph, every_profile)}
-        if any(node.op_type in _LOOPS for node in nodes):
+        if any(node.op_type in open_attention.LOOPS for node in nodes):
             sources = _loop_sources(
                 graph, every_profile, options, stack.enter_context(cache.Workspace())
             )

@@ -10,6 +10,8 @@ import math
 
 import onnx_ir as ir
 
+from bridge.build.spelling import Spelling
+
 # Sums this short are as fast at any size: transforms of points and colours.
 _SHORT_SUM = 4
 # With fixed shapes, this many multiplications take no longer than launching a kernel.
@@ -44,29 +46,19 @@ def _is_small(node: ir.Node) -> bool:
 
 
 def _replace(node: ir.Node) -> None:
-    made: list[ir.Node] = []
-
-    def op(op_type: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
-        name = f"{node.outputs[0].name}_{op_type.lower()}_{len(made)}"
-        made.append(ir.node(op_type, inputs, attributes, name=name))  # type: ignore[arg-type]
-        made[-1].metadata_props.update(node.metadata_props)
-        made[-1].outputs[0].name = name
-        return made[-1].outputs[0]
-
-    def axis(number: int) -> ir.Value:
-        return op("Constant", value=ir.tensor([number], ir.DataType.INT64))
+    new = Spelling(node)
 
     def scaled(value: ir.Value, factor: str) -> ir.Value:
         number = node.attributes.get_float(factor, 1.0)
-        return value if number == 1 else op("Mul", value, op("Constant", value_float=number))
+        return value if number == 1 else new.op("Mul", value, new.constant(number, "float32"))
 
     a, b = (
-        op("Transpose", value, perm=[1, 0]) if node.attributes.get_int(flag) else value
+        new.op("Transpose", value, perm=[1, 0]) if node.attributes.get_int(flag) else value
         for value, flag in zip(node.inputs, ("transA", "transB"), strict=False)
     )
-    terms = op("Mul", op("Unsqueeze", a, axis(-1)), op("Unsqueeze", b, axis(-3)))
-    result = scaled(op("ReduceSum", terms, axis(-2), keepdims=0), "alpha")
+    columns, rows = (new.op("Unsqueeze", v, new.constant([i])) for v, i in ((a, -1), (b, -3)))
+    terms = new.op("Mul", columns, rows)
+    result = scaled(new.op("ReduceSum", terms, new.constant([-2]), keepdims=0), "alpha")
     if len(node.inputs) > 2 and node.inputs[2] is not None:
-        result = op("Add", result, scaled(node.inputs[2], "beta"))
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], made, node.outputs, [result])
+        result = new.op("Add", result, scaled(node.inputs[2], "beta"))
+    new.finish(result)

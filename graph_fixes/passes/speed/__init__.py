@@ -1,7 +1,10 @@
 """Passes that make an engine faster. A graph builds and is right without them."""
 
 from graph_fixes.passes.speed.causal_attention import causal_attention
+from graph_fixes.passes.speed.early_token import early_token
+from graph_fixes.passes.speed.fold_batch_norm import fold_batch_norm
+from graph_fixes.passes.speed.late_row_mask import late_row_mask
 from graph_fixes.passes.speed.packed_heads import packed_heads
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
 
-SPEED_PASSES = (causal_attention, packed_heads, thin_convolution)
+SPEED_PASSES = (causal_attention, packed_heads, late_row_mask, early_token, fold_batch_norm, thin_convolution)

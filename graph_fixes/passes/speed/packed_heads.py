@@ -2,8 +2,8 @@
 
     q, k, v = (layer(x).view(batch, seq, heads, 64).transpose(1, 2) for layer in layers)
 
-    before: three projections of x (or three slices of one), each with a Reshape and a Transpose
-    after:  one projection, one Reshape to [batch, seq, 3, heads, 64], one Transpose
+    before: three projections of x (or three parts of one), each with a copy into heads
+    after:  one projection, one Reshape to [batch, seq, 3 * heads, 64], one Transpose, one Split
 
 TensorRT then copies the heads in one kernel and not in three, which counts at small sizes.
 """
@@ -27,18 +27,46 @@ def packed_heads(node: gs.Node, edit: Rewriter) -> Replacement:
         return None
     if not query.is_static(shape[1::2]):
         return None
-    flat = [source for source in map(_before_heads, heads) if source is not None]
-    wanted = [shape[0], shape[2], shape[1] * shape[3]]
-    if len(flat) != 3 or not all(query.same_shape(tensor.shape, wanted) for tensor in flat):
-        return None
-    joined = _sliced_from(flat)
+    joined = _unbound_from(heads)
     if joined is None:
-        joined = _projected_together(flat, edit)
+        flat = [source for source in map(_before_heads, heads) if source is not None]
+        wanted = [shape[0], shape[2], shape[1] * shape[3]]
+        if len(flat) != 3 or not all(query.same_shape(tensor.shape, wanted) for tensor in flat):
+            return None
+        joined = _sliced_from(flat) or _projected_together(flat, edit)
     if joined is None:
         return None
-    parts = edit.op("Reshape", joined, [0, 0, 3, shape[1], shape[3]])
-    parts = edit.transpose(parts, [2, 0, 3, 1, 4])
-    return edit.copy(node, [*(edit.op("Gather", parts, i) for i in range(3)), *node.inputs[3:]])
+    # Not a new axis of 3, which TensorRT would take apart into three products again.
+    together = edit.op("Reshape", joined, [0, 0, 3 * shape[1], shape[3]])
+    parts = edit.ops("Split", 3, edit.transpose(together, _TO_HEADS), [shape[1]] * 3, axis=1)
+    return edit.copy(node, [*parts, *node.inputs[3:]])
+
+
+def _unbound_from(heads: list[gs.Tensor]) -> gs.Tensor | None:
+    """The [batch, seq, 3 * width] tensor of `qkv.reshape(...).permute(2, 0, 3, 1, 4).unbind(0)`."""
+    stacks = [_entry_of(tensor, index) for index, tensor in enumerate(heads)]
+    transpose = query.producer(stacks[0], "Transpose")
+    if transpose is None or any(stack is not stacks[0] for stack in stacks):
+        return None
+    reshape = query.producer(transpose.inputs[0], "Reshape")
+    if reshape is None or transpose.attrs.get("perm") != [2, 0, 3, 1, 4]:
+        return None
+    batch, count, seq, width = heads[0].shape
+    whole = reshape.inputs[0]
+    return whole if query.same_shape(whole.shape, [batch, seq, 3 * count * width]) else None
+
+
+def _entry_of(tensor: gs.Tensor, index: int) -> gs.Tensor | None:
+    """The stack, if `tensor` is `stack[index]`."""
+    if gather := query.producer(tensor, "Gather"):
+        is_entry = gather.attrs.get("axis", 0) == 0 and query.scalar(gather.inputs[1]) == index
+        return gather.inputs[0] if is_entry else None
+    squeeze = query.producer(tensor, "Squeeze")
+    cut = squeeze and query.producer(squeeze.inputs[0], "Slice")
+    if not (squeeze and cut) or query.integers(query.operand(squeeze, 1)) != [0]:
+        return None
+    bounds = [query.integers(query.operand(cut, position)) for position in (1, 2, 3)]
+    return cut.inputs[0] if bounds == [[index], [index + 1], [0]] else None
 
 
 def _before_heads(tensor: gs.Tensor) -> gs.Tensor | None:

@@ -7,7 +7,6 @@ from graph_fixes.passes.speed.causal_attention import causal_attention
 from graph_fixes.passes.speed.packed_heads import packed_heads
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
-from graph_fixes.passes.speed.unfused_attention import unfused_attention
 from graphs import builds, changed_by, fixed, normal, ops, parse, run
 
 
@@ -82,16 +81,6 @@ def test_a_window_data_or_an_unknown_range_keeps_the_mask(mask, ranges):
     assert not changed_by(causal_attention, attention(mask), Target(ranges))
 
 
-@pytest.mark.parametrize("mask", ["Identity(causal)", "Identity(given)"])
-def test_unfused_attention_gives_the_same(mask):
-    model = graph_fixes.fix(attention(mask), Target({"seq": (1, 9)}))
-    result = graph_fixes.fix(model, passes=[unfused_attention])
-    assert "Attention" not in ops(result)
-    np.testing.assert_allclose(
-        run(result, attention_feed(6))[0], run(model, attention_feed(6))[0], atol=1e-5
-    )
-
-
 def recurrent(op, direction, extra=""):
     count, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3}[op]
     return parse(
@@ -161,3 +150,21 @@ def test_heads_are_split_together(sources):
 @pytest.mark.parametrize("sources", [(*PROJECTIONS[:2], "MatMul(other, wv)"), SLICES[::-1]])
 def test_other_inputs_or_another_order_are_left_alone(sources):
     assert not changed_by(packed_heads, self_attention(*sources))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
+def test_heads_unbound_from_one_tensor(order):
+    picks = " ".join(f"{name} = Gather(stack, at{i})" for name, i in zip("qkv", order, strict=True))
+    model = parse(
+        f"""
+        g (float[n, seq, 24] x) => (float[n, 2, seq, 4] y) {{
+            parts = Reshape(x, heads)
+            stack = Transpose<perm = [2, 0, 3, 1, 4]>(parts)
+            {picks}
+            y = Attention(q, k, v)
+        }}""",
+        23,
+        heads=np.array([0, 0, 3, 2, 4]),
+        **{f"at{i}": np.array(i) for i in range(3)},
+    )
+    assert ("Split" in ops(fixed(model, {"x": normal(2, 5, 24)}))) == (order == (0, 1, 2))

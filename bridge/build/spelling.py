@@ -1,0 +1,35 @@
+"""Replaces one node of the parser's copy by others, which keep its origin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+
+class Spelling:
+    def __init__(self, node: ir.Node) -> None:
+        self._node = node
+        self._made: list[ir.Node] = []
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        name = f"{self._node.outputs[0].name}_{op_type.lower()}_{len(self._made)}"
+        made = ir.node(op_type, inputs, attributes, name=name)
+        made.metadata_props.update(self._node.metadata_props)
+        made.outputs[0].name = name
+        self._made.append(made)
+        return made.outputs[0]
+
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> ir.Value:
+        return self.op("Constant", value=ir.tensor(np.asarray(value, dtype)))
+
+    def finish(self, result: ir.Value) -> None:
+        node = self._node
+        assert node.graph is not None
+        # Profiles and errors name layers, and lead back to a source line by the node's name.
+        self._made[-1].name = node.name
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], self._made, node.outputs[:1], [result]
+        )
