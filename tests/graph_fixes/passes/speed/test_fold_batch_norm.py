@@ -1,0 +1,36 @@
+import pytest
+
+from graph_fixes.passes.speed.fold_batch_norm import fold_batch_norm
+from graphs import changed_by, fixed, lines_of, normal, ops, parse
+
+
+def normed(conv="Conv<group = 2>(x, w)", ending="Relu(normed)"):
+    return parse(
+        f"""
+        g (float[n, 4, length] x) => (float[n, 6, shorter] y) {{
+            product = {conv}
+            normed = BatchNormalization<epsilon = 0.25>(product, scale, shift, mean, variance)
+            y = {ending}
+        }}""",
+        w=normal(6, 2, 3),
+        variance=normal(6) ** 2,
+        **{name: normal(6, seed=n) for n, name in enumerate(["b", "scale", "shift", "mean"], 1)},
+    )
+
+
+@pytest.mark.parametrize("conv", ["Conv<group = 2>(x, w)", "Conv<group = 2>(x, w, b)"])
+def test_the_norm_goes_into_the_convolution(conv):
+    result = fixed(normed(conv), {"x": normal(1, 4, 3)}, {"x": normal(3, 4, 9)})
+    assert ops(result) == ["Conv", "Relu"]
+    assert lines_of(result, "Conv") == [1]
+
+
+def test_a_product_that_is_used_again_is_left_alone():
+    assert not changed_by(fold_batch_norm, normed(ending="Add(normed, product)"))
+
+
+def test_a_shared_weight_is_left_alone():
+    ending = "Relu(normed) other = Conv<group = 2>(x, w, b) z = Add(y, other)"
+    model = normed(ending=ending)
+    model.graph.output[0].name = "z"
+    assert not changed_by(fold_batch_norm, model)
