@@ -7,4 +7,11 @@ from graph_fixes.passes.speed.late_row_mask import late_row_mask
 from graph_fixes.passes.speed.packed_heads import packed_heads
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
 
-SPEED_PASSES = (causal_attention, packed_heads, late_row_mask, early_token, fold_batch_norm, thin_convolution)
+SPEED_PASSES = (
+    causal_attention,
+    packed_heads,
+    late_row_mask,
+    early_token,
+    fold_batch_norm,
+    thin_convolution,
+)
