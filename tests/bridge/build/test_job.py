@@ -11,7 +11,9 @@ from bridge.build import BuildJob
 from bundles import contents, copy_of_tagger, start_python
 
 EXPORT = """
-import sys, bridge
+import signal, sys, bridge
+# Tests that run in the background inherit an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 bridge.export_and_build(
     sys.argv[1], profiles={"batch": (1, 2, 4), "seq": (1, 2, 4)}, output_dir=sys.argv[2]
 )
@@ -73,7 +75,10 @@ def test_ctrl_c_stops_promptly_and_leaves_nothing(folder, tmp_path, monkeypatch)
         builder = builder_of(user.pid)
         builder.suspend()
         os.killpg(user.pid, signal.SIGINT)
-        assert user.wait(timeout=10) == -signal.SIGINT
+        try:
+            assert user.wait(timeout=10) == -signal.SIGINT
+        finally:
+            user.kill()
     assert not builder.is_running()
     assert not contents(tmp_path / "cache")
     assert not list(tmp_path.glob("*out*"))
