@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from bridge.build import open_attention
+from bridge.build import distinct_widths, open_attention
 from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
 
@@ -35,6 +35,8 @@ def write_parser_copy(graph: Path, copy: Path, skipped: Collection[str] = ()) ->
     spell_out_small_products(model)
     if open_attention.NAME not in skipped:
         open_attention.open_attention(model)
+    if distinct_widths.NAME not in skipped:
+        distinct_widths.distinct_widths(model)
     origins: dict[str, Origin] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.domain == "" and node.op_type in _RESPELLINGS:

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bridge.export.call import ExampleCall
+from bridge.export.conflicts import watching_writes
 from bridge.export.scope import borrowed
 from bridge.nesting import Tree
 from bridge.runtime import arrays
@@ -37,7 +38,8 @@ class EagerReference:
             for array, device in zip(inputs, devices, strict=True)
         ]
         args, kwargs = self._call.with_tensors(tensors)
-        with borrowed(model), _full_float32(), _StableOrder():
+        writes = watching_writes(list(self._call.tensors.values()), tensors)
+        with borrowed(model), _full_float32(), _StableOrder(), writes:
             result = model(*args, **kwargs)
         leaves = _leaves(self._signature.result, result)
         return [

@@ -24,7 +24,7 @@ _TAKEOVER = 8
 # A shape must come once more for every so many other shapes that are waiting for a graph.
 _CROWD = 8
 # A TensorRT-RTX 1.5 context keeps 6 KB of host memory for each change of shape, until it ends.
-_CONTEXT_LIFE = 4000
+_CONTEXT_LIFE = 1000
 
 
 @dataclass(frozen=True)

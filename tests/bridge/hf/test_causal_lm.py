@@ -174,6 +174,8 @@ def test_no_gpu_names_the_other_backend(exported):
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_decode_is_a_cuda_graph(exported, name):
     model, lm = exported(name)
+    # With these prompts the best token always leads by 0.03. TF32 can tip a lead of 0.002.
+    torch.manual_seed(120)
     inputs = {key: value.to(DEVICE) for key, value in prompts(6, 2, 4).items()}
     assert_same_tokens(copy.deepcopy(model).to(DEVICE), lm, inputs, max_new_tokens=30)
     call, _ = lm._decoder._steps[3]

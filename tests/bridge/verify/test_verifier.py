@@ -64,6 +64,30 @@ def test_inputs_that_the_model_rejects_are_not_run_until_make_inputs_gives_valid
     }
 
 
+def assigned(cache, places, keys):
+    cache = cache.clone()
+    cache[places] = keys
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("model", "status"),
+    [
+        (assigned, "not run"),
+        (lambda cache, places, keys: cache.index_copy(0, places, keys), "not run"),
+        (lambda cache, places, keys: cache.scatter(0, places, keys), "not run"),
+        (lambda cache, places, keys: assigned(cache, places, keys[0]), "passed"),
+        (lambda cache, places, keys: cache.index_put((places,), keys, True), "passed"),
+    ],
+)
+def test_tiled_indices_that_leave_a_write_undefined_are_not_run(model, status):
+    example = torch.randn(64), torch.tensor([5, 1, 9, 3]), torch.randn(4)
+    settings = {**SEQ, "dynamic_shapes": (None, {0: "seq"}, {0: "seq"})}
+    checks = convert(model, example, **settings).report.checks
+    statuses = {check.sizes["seq"]: check.status for check in checks if check.stage == "graph"}
+    assert statuses == {4: "passed", 1: "passed", 64: status, 34: status}
+
+
 def test_sorted_integers_stay_sorted_at_other_sizes():
     seen = []
 

@@ -108,6 +108,22 @@ def test_a_recurrent_layer_as_a_loop_gives_the_same(op, extra, direction):
     assert direction != "bidirectional" or builds(result, seq=(1, 4, 9), n=(1, 2, 3))
 
 
+def test_a_single_row_in_float16_is_summed_gate_by_gate():
+    model = parse(
+        """g (float16[6, 1, 3] x) => (float16[6, 2, 1, 5] y) {
+            y = LSTM<hidden_size = 5, direction = "bidirectional">(x, w, r)
+        }""",
+        w=normal(2, 20, 3).astype(np.float16),
+        r=normal(2, 20, 5, seed=1).astype(np.float16),
+    )
+    result = graph_fixes.fix(model, passes=[recurrent_loop])
+    [loop] = [node for node in result.graph.node if node.op_type == "Scan"]
+    [step] = [attribute.g for attribute in loop.attribute if attribute.name == "body"]
+    assert [node.op_type for node in step.node].count("ReduceSum") == 4
+    feed = {"x": normal(6, 1, 3).astype(np.float16)}
+    np.testing.assert_allclose(*run(result, feed), *run(model, feed), atol=5e-3, strict=True)
+
+
 @pytest.mark.parametrize(("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", "")])
 def test_other_cells_are_left_to_tensorrt(op, extra):
     assert ops(graph_fixes.fix(recurrent(op, "forward", extra), passes=[recurrent_loop])) == [op]
