@@ -18,7 +18,7 @@ from graph_fixes.passes.narrow_types import WIDER
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Transpose", "Concat")
+@rule("Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Transpose", "Concat", "Conv")
 def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
     source, result = node.inputs[0], node.outputs[0]
     if node.op == "Identity":
@@ -37,6 +37,11 @@ def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
         return source if is_off and not any(map(edit.is_used, node.outputs[1:])) else None
     if node.op == "Transpose":
         return _transpose(node, edit)
+    if node.op == "Conv":
+        # How torch spells "no bias". A wide one is too large to fold into a constant.
+        bias = query.producer(query.operand(node, 2), "Expand")
+        is_zero = bias is not None and query.scalar(bias.inputs[0]) == 0
+        return edit.copy(node, node.inputs[:2]) if is_zero else None
     if node.op == "Concat":
         return source if len(node.inputs) == 1 else None
     return source if query.same_shape(source.shape, result.shape) else None

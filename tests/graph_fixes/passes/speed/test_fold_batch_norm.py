@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from graph_fixes.passes.speed.fold_batch_norm import fold_batch_norm
@@ -23,6 +24,21 @@ def test_the_norm_goes_into_the_convolution(conv):
     result = fixed(normed(conv), {"x": normal(1, 4, 3)}, {"x": normal(3, 4, 9)})
     assert ops(result) == ["Conv", "Relu"]
     assert lines_of(result, "Conv") == [1]
+
+
+def test_a_wide_convolution_with_no_bias_takes_its_norm_too():
+    model = parse(
+        """g (float[n, 4, 3] x) => (float[n, 2048, 3] y) {
+            bias = Expand(zero, width)
+            product = Conv(x, w, bias)
+            y = BatchNormalization(product, numbers, numbers, numbers, numbers)
+        }""",
+        zero=np.zeros((), np.float32),
+        width=np.array([2048]),
+        w=normal(2048, 4, 1),
+        numbers=normal(2048) ** 2 + 0.5,
+    )
+    assert ops(fixed(model, {"x": normal(2, 4, 3)})) == ["Conv"]
 
 
 def test_a_product_that_is_used_again_is_left_alone():
