@@ -111,6 +111,9 @@ class Builder:
     def reduce(
         self, op: str, tensor: gs.Tensor, axes: Sequence[int], *, keepdims: bool = False
     ) -> gs.Tensor:
+        if rank := query.rank(tensor):
+            # onnxruntime 1.30 ignores a negative axis of an empty tensor.
+            axes = [axis % rank for axis in axes]
         if op == "ReduceSum" or self.model.opset >= 18:
             return self.op(op, tensor, list(axes), keepdims=int(keepdims))
         return self.op(op, tensor, axes=list(axes), keepdims=int(keepdims))

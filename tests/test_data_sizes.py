@@ -104,6 +104,8 @@ def masks(n):
     ids=lambda model: model.forward.__name__,
 )
 def test_every_count_from_none_to_all_is_right(model):
+    if model.forward is read_from_a_value and torch.__version__ < "2.12":
+        pytest.xfail("torch 2.11 cannot retrace x[count:] when a later line bounds the count")
     engine = convert(model, (torch.randn(6, 4), masks(6)[2]), dynamic_shapes=AXES, profiles=RANGES)
 
     assert engine.report.passed("graph") and engine.report.passed("engine") == HAS_GPU

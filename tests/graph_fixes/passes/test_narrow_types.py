@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 
 from graph_fixes.passes import narrow_types
@@ -8,6 +9,8 @@ from mending import integers, left_alone, mended
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "uint32"])
 def test_arithmetic_wraps_as_in_the_narrow_type(dtype):
+    if dtype == "uint32" and onnxruntime.__version__.startswith("1.30."):
+        pytest.xfail("this onnxruntime takes the wrong Max of large int64 values")
     model = parse(f"""g ({dtype}[n,4] x, {dtype}[n,4] z) => ({dtype}[4,n] y, float[n,4] f) {{
         product = Mul(x, z)
         larger = Max(product, z)
