@@ -40,7 +40,7 @@ class Result:
 
 
 def show(result: Result, *, as_json: bool) -> int:
-    print(_json({"ok": result.ok, **result.data}) if as_json else result.text)
+    _print(_json({"ok": result.ok, **result.data}) if as_json else result.text)
     return SUCCESS if result.ok else REFUSED
 
 
@@ -50,8 +50,16 @@ def show_error(error: BridgeError, *, as_json: bool) -> int:
         details = {"cause": error.cause, "advice": in_flags(error.advice)}
         places = [asdict(place) for place in error.places]
         described = {"type": type(error).__name__, **details, "places": places}
-        print(_json({"ok": False, "error": described}))
+        _print(_json({"ok": False, "error": described}))
     return WRONG_USAGE if isinstance(error, UsageError) else REFUSED
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def in_flags(text: str) -> str:

@@ -23,7 +23,8 @@ _AGEING = 1024
 _TAKEOVER = 8
 # A shape must come once more for every so many other shapes that are waiting for a graph.
 _CROWD = 8
-# A TensorRT-RTX 1.5 context keeps 6 KB of host memory for each change of shape, until it ends.
+# A TensorRT-RTX 1.5 context keeps 6 KB of host memory for each change of shape.
+# Ending it frees most of that.
 _CONTEXT_LIFE = 1000
 
 

@@ -124,19 +124,29 @@ class Verifier:
             )
 
     def check_engine(
-        self, engine: Engine, model: Model, tolerance: Tolerance, *, was_converted: bool
+        self,
+        engine: Engine,
+        model: Model,
+        tolerance: Tolerance,
+        *,
+        was_converted: bool,
+        is_large: bool,
     ) -> Tolerance:
-        """Returns the tolerance that the engine was held to."""
+        """Returns the tolerance that the engine was held to, or with no GPU will be."""
         report = engine.report
+        is_default = self._tolerance is None and report.precision == "fp32"
         if engine.backend.gpu is None:
             report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
+            case = next((case for case in self.cases if not case.rejection), None)
+            # Measuring takes one more copy of the weights.
+            if is_default and case and not is_large:
+                return self._widened(model, engine, case, tolerance)
             return tolerance
         report.gpu = engine.backend.gpu.name
         outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
         worst = max(
             range(len(outcomes)), key=lambda i: outcomes[i].check.share or 0.0, default=None
         )
-        is_default = self._tolerance is None and report.precision == "fp32"
         if is_default and worst is not None and 1 < (outcomes[worst].check.share or 0.0) <= _WIDEST:
             tolerance = self._widened(model, engine, self.cases[worst], tolerance)
             outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]

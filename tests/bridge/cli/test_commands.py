@@ -12,6 +12,7 @@ import graphs
 import models
 import planted
 from bridge.cli import COMMANDS
+from bundles import start_python
 
 SOURCE = """
 import torch
@@ -90,6 +91,13 @@ def test_standard_output_is_the_json_alone(tmp_path):
     ran = in_new_process("-m", "bridge", "check", f"{tmp_path}/loud.py:make", "--json")
     assert ran.returncode == 1 and "Traceback" not in ran.stderr
     assert json.loads(ran.stdout)["error"]["places"][0]["origin"]["line"] == 3
+
+
+def test_a_reader_that_leaves_early_is_no_error(bundle):
+    code = "import sys, bridge.cli; sys.exit(bridge.cli.main())"
+    with start_python(code, "inspect", bundle, stderr=subprocess.PIPE) as command:
+        command.stdout.close()
+        assert (command.stderr.read(), command.wait()) == ("", 0)
 
 
 def test_inspect(bundle):
