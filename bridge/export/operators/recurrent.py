@@ -68,7 +68,7 @@ class _Recurrence:
     ) -> list[Tensor]:
         hidden, directions = states[0].shape[-1], len(cells)
         w, r, *biases = (
-            torch.stack([self._reordered(cell[i]) for cell in cells]) for i in range(len(cells[0]))
+            self._reordered(torch.stack(each)) for each in zip(*cells, strict=True)
         )
         attributes: dict[str, Any] = {
             "hidden_size": int(hidden),
@@ -114,9 +114,10 @@ class _Recurrence:
         projections = torch.stack([cell[-1].T for cell in cells])
         return [y @ projections, last @ projections, memory]
 
-    def _reordered(self, weight: Tensor) -> Tensor:
-        size = weight.shape[0] // len(self.gates)
-        return torch.cat([weight[gate * size : (gate + 1) * size] for gate in self.gates])
+    def _reordered(self, weights: Tensor) -> Tensor:
+        """One split: a slice for each gate would be half of a recurrent model's export time."""
+        parts = weights.split([weights.shape[1] // len(self.gates)] * len(self.gates), dim=1)
+        return torch.cat([parts[gate] for gate in self.gates], dim=1)
 
 
 for _name, _recurrence in {
