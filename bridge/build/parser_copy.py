@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bridge.build import distinct_widths, open_attention
+from bridge.build.short_chains import short_chains
 from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
 
@@ -33,6 +34,7 @@ def write_parser_copy(graph: Path, copy: Path, skipped: Collection[str] = ()) ->
     """The copy points to the same weights file. Returns origins, by node and by tensor name."""
     model = ir.load(graph)
     spell_out_small_products(model)
+    short_chains(model)
     if open_attention.NAME not in skipped:
         open_attention.open_attention(model)
     if distinct_widths.NAME not in skipped:

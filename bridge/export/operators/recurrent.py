@@ -67,9 +67,7 @@ class _Recurrence:
         self, steps: Tensor, lengths: Tensor | None, states: list[Tensor], cells: _Cells
     ) -> list[Tensor]:
         hidden, directions = states[0].shape[-1], len(cells)
-        w, r, *biases = (
-            self._reordered(torch.stack(each)) for each in zip(*cells, strict=True)
-        )
+        w, r, *biases = (self._reordered(torch.stack(each)) for each in zip(*cells, strict=True))
         attributes: dict[str, Any] = {
             "hidden_size": int(hidden),
             "direction": "bidirectional" if directions == 2 else "forward",
