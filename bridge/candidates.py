@@ -155,7 +155,9 @@ class Candidates:
                 notes=list(self.report.notes),
             )
             if self.options.verify:
-                held_to = self._check(engine, final, tolerance, folder, precision in _HALF)
+                held_to = self._check(
+                    engine, final, tolerance, folder, was_converted=precision in _HALF
+                )
                 manifest = replace(manifest, tolerance=held_to)
             on_failure.pop_all()
         return Candidate(workspace, manifest, engine)
@@ -201,7 +203,13 @@ class Candidates:
                 return ready.result()
 
     def _check(
-        self, engine: Engine, final: Model, tolerance: Tolerance, folder: Path, was_converted: bool
+        self,
+        engine: Engine,
+        final: Model,
+        tolerance: Tolerance,
+        folder: Path,
+        *,
+        was_converted: bool,
     ) -> Tolerance:
         with self.stages("verify", "checking the engine"):
             if was_converted and not cuda.device_count():

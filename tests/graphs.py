@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 import graph_fixes
@@ -55,6 +56,13 @@ def fixed(model, *feeds, target=None, tolerance=1e-5):
     assert all(node.name in again.origins for node in again.graph.nodes)
     assert graph_fixes.run_passes(again, target) == []
     return result
+
+
+def respelled(step, model):
+    """After a rewrite of the parser's copy, which reads the shapes that a saved graph holds."""
+    copy = ir.from_proto(onnx.shape_inference.infer_shapes(model))
+    step(copy)
+    return ir.to_proto(copy)
 
 
 def builds(model, **ranges):

@@ -18,7 +18,7 @@ def watching_writes(
     """Tiling an example repeats its indices. Which of two writes to one element lasts is chance."""
     pairs = zip(example, inputs, strict=True)
     indices = [pair for pair in pairs if pair[0].dtype in (torch.int32, torch.int64)]
-    if any(_repeats(made) and not _repeats(own) for own, made in indices):
+    if any(not _repeats(own) and _repeats(made) for own, made in indices):
         return _RejectConflicts()
     return contextlib.nullcontext()
 

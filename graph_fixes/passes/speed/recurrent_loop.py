@@ -21,7 +21,7 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _USUAL = {"layout": 0, "input_forget": 0, "linear_before_reset": 1}
-# Sums read float32 weights, which costs a wide layer more than it gains.
+# Sums read float32 weights, twice the bytes. They were timed at this hidden size, and no larger.
 _MOST_SUMMED = 128
 
 

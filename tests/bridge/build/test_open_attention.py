@@ -1,11 +1,10 @@
 import numpy as np
-import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
 
 from bridge.build.open_attention import open_attention
-from graphs import lines_of, normal, ops, parse, run
+from graphs import lines_of, normal, ops, parse, respelled, run
 from models import assert_matches, convert
 
 LOOP = "z = RNN<hidden_size = 1>(step, step, step)"
@@ -24,12 +23,6 @@ def attention(call, key_heads=4, beside="z = Identity(step)", dtype="float16"):
     )
 
 
-def opened(model):
-    copy = ir.from_proto(model)
-    open_attention(copy)
-    return ir.to_proto(copy)
-
-
 @pytest.mark.parametrize(
     ("call", "key_heads", "beside"),
     [
@@ -41,7 +34,7 @@ def opened(model):
 )
 def test_it_gives_the_same(call, key_heads, beside):
     model = attention(call, key_heads, beside)
-    result = opened(model)
+    result = respelled(open_attention, model)
     values = {"q": normal(1, 4, 6, 8), "k": normal(1, key_heads, 6, 8), "bias": normal(6, 6)}
     feed = {name: array.astype(np.float16) for name, array in values.items()}
     feed["mask"] = np.eye(6, dtype=bool) | (normal(6, 6) > 0)
@@ -60,7 +53,7 @@ def test_it_gives_the_same(call, key_heads, beside):
     ids=["causal", "grouped", "float32"],
 )
 def test_the_operator_stays_where_it_is_as_fast(model):
-    assert "Attention" in ops(opened(model))
+    assert "Attention" in ops(respelled(open_attention, model))
 
 
 class Block(torch.nn.Module):

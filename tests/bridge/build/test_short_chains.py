@@ -1,11 +1,9 @@
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 import torch
 
 from bridge.build.short_chains import short_chains
-from graphs import normal, ops, parse, run
+from graphs import normal, ops, parse, respelled, run
 from models import assert_matches, convert
 
 
@@ -14,22 +12,16 @@ def chain(step, side=3):
     return parse(f"g (float[n, {side}, {side}] x0) => (float[n, {side}, {side}] x9) {{ {steps} }}")
 
 
-def respelled(model):
-    copy = ir.from_proto(onnx.shape_inference.infer_shapes(model))
-    short_chains(copy)
-    return ir.to_proto(copy)
-
-
 def test_repeated_squaring_is_cut_and_gives_the_same():
     model, feed = chain("MatMul({0}, {0})"), {"x0": np.eye(3, dtype="f") + normal(2, 3, 3) / 1000}
-    result = respelled(model)
+    result = respelled(short_chains, model)
     assert ops(result).count("CumSum") == 2
     np.testing.assert_array_equal(*run(result, feed), *run(model, feed), strict=True)
 
 
 @pytest.mark.parametrize(("step", "side"), [("MatMul({0}, x0)", 3), ("MatMul({0}, {0})", 5)])
 def test_a_plain_chain_or_larger_matrices_are_left_alone(step, side):
-    assert "CumSum" not in ops(respelled(chain(step, side)))
+    assert "CumSum" not in ops(respelled(short_chains, chain(step, side)))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])

@@ -1,18 +1,10 @@
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 import torch
 
 from bridge.build.small_products import spell_out_small_products
-from graphs import builds, normal, ops, parse, run
+from graphs import builds, normal, ops, parse, respelled, run
 from models import assert_matches, convert
-
-
-def spelled_out(model):
-    copy = ir.from_proto(onnx.shape_inference.infer_shapes(model))
-    spell_out_small_products(copy)
-    return ir.to_proto(copy)
 
 
 def test_small_products_become_equal_sums():
@@ -23,7 +15,7 @@ def test_small_products_become_equal_sums():
         y = Gemm<transA = 1, transB = 1, alpha = 0.5, beta = 2.0>(a, b, c)
     }""")
     feeds = {"points": normal(4, 5, 3), "turn": normal(3, 3), "a": normal(6, 2), "b": normal(3, 6)}
-    result = spelled_out(model)
+    result = respelled(spell_out_small_products, model)
 
     assert not {"MatMul", "Gemm"} & set(ops(result))
     for actual, expected in zip(run(result, feeds), run(model, feeds), strict=True):
@@ -36,12 +28,14 @@ def test_other_products_stay(dtype, rows):
     model = parse(f"""g ({dtype}[{rows}, 16] a, {dtype}[16, 16] b) => ({dtype}[{rows}, 16] y) {{
         y = MatMul(a, b)
     }}""")
-    assert ops(spelled_out(model)) == ["MatMul"]
+    assert ops(respelled(spell_out_small_products, model)) == ["MatMul"]
 
 
 def test_a_long_chain_keeps_its_later_products():
     steps = "\n".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(24))
-    result = spelled_out(parse(f"g (float[3, 3] x0) => (float[3, 3] x24) {{ {steps} }}"))
+    result = respelled(
+        spell_out_small_products, parse(f"g (float[3, 3] x0) => (float[3, 3] x24) {{ {steps} }}")
+    )
     assert ops(result).count("MatMul") == 22
 
 
