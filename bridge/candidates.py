@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
 from collections.abc import Callable, Sequence
@@ -34,6 +35,10 @@ _MOST_SEARCHES = 3
 _SEARCH_SHARE = 0.8
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
 _LARGE_BYTES = 2**29
+
+
+class _OutOfRangeError(Exception):
+    """Most models fit float16's range, so the build starts before that is known. This one won't."""
 
 
 @dataclass
@@ -100,24 +105,31 @@ class Candidates:
         self, precision: str | None, tolerance: Tolerance, *, may_search: bool = True
     ) -> Candidate:
         """Ranges on the example mostly suffice. Where they do not, search, and build again."""
-        model, signature = self.fixed.model, self.fixed.signature
-        kept: Kept = {}
-        with self.stages("precision", "measuring the ranges of values"):
-            if precision in _HALF:
-                kept = precisions.hazards(model, precision)
-            if precision == "fp16":
-                kept = {**tuning.out_of_range(model, signature, [self.exported.example]), **kept}
-        for _ in range(_MOST_SEARCHES if may_search and precision in _HALF else 0):
+        kept = precisions.hazards(self.fixed.model, precision) if precision in _HALF else {}
+        searches = _MOST_SEARCHES if may_search and precision in _HALF else 0
+        while True:
             try:
                 return self._candidate(precision, kept, tolerance)
+            except _OutOfRangeError:
+                kept = {**self._out_of_range, **kept}
             except VerificationError as error:
                 if (
-                    error.stage != "precision"
+                    not searches
+                    or error.stage != "precision"
                     or (more := self._search(precision, kept, tolerance)) == kept
                 ):
                     raise
-                kept = more
-        return self._candidate(precision, kept, tolerance)
+                kept, searches = more, searches - 1
+
+    @functools.cached_property
+    def _out_of_range(self) -> Kept:
+        fixed = self.fixed
+        with self.stages("precision", "measuring the ranges of values"):
+            return tuning.out_of_range(fixed.model, fixed.signature, [self.exported.example])
+
+    def _require_range(self, precision: str | None, kept: Kept) -> None:
+        if precision == "fp16" and self._out_of_range.keys() - kept.keys():
+            raise _OutOfRangeError
 
     def _search(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> Kept:
         model, signature, case = self.fixed.model, self.fixed.signature, self.verifier.failed
@@ -145,7 +157,9 @@ class Candidates:
                 if _is_large(folder):
                     gc.collect()  # A graph is a cycle, and the converted one holds its weights.
             self.evidence.final = final
-            manifest, engine = self._build(folder, final, tolerance)
+            manifest, engine = self._build(
+                folder, final, tolerance, lambda: self._require_range(precision, kept)
+            )
             on_failure.callback(engine.close)
             engine.report = replace(
                 self.report,
@@ -163,9 +177,9 @@ class Candidates:
         return Candidate(workspace, manifest, engine)
 
     def _build(
-        self, folder: Path, final: Model, tolerance: Tolerance
+        self, folder: Path, final: Model, tolerance: Tolerance, require_range: Callable[[], None]
     ) -> tuple[bundle.Manifest, Engine]:
-        """The graph is checked meanwhile: that needs the CPU alone, and about as long."""
+        """Ranges are measured and the graph is checked meanwhile, which needs the CPU alone."""
         options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
         device = options.device or 0
         manifest = bundle.Manifest(
@@ -187,8 +201,10 @@ class Candidates:
             engine.backend.compile_kernels()
             return whole, engine
 
-        is_large = _is_large(folder)
+        if is_large := _is_large(folder):
+            require_range()
         with building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans:
+            require_range()
             ready = _in_background(lambda: opened(plans()))
             if is_large:
                 with self.stages("build", "building the TensorRT engine"):

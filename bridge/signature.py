@@ -163,6 +163,15 @@ class Signature:
             "Split or pad the input, or build again with a profile that holds it.",
         )
 
+    def input_ranges(self, profile: Profile) -> dict[str, list[tuple[int, ...]]]:
+        """Input name -> its min, opt and max shapes in the graph."""
+        ranges = {}
+        for spec in self.inputs:
+            dims = [*spec.shape, 2] if spec.dtype.startswith("complex") else spec.shape
+            spans = [profile.range_of(dim) for dim in dims]
+            ranges[spec.name] = [tuple(span[which] for span in spans) for which in range(3)]
+        return ranges
+
     def with_ties(self, sizes: Sizes) -> Sizes:
         return {**sizes, **{name: shapes.evaluate(dim, sizes) for name, dim in self.ties.items()}}
 

@@ -55,7 +55,7 @@ class BuildJob:
             "graph": str(self._parser_copy.absolute()),
             "plan": str(plan.absolute()),
             "outcome": str(self._outcome.absolute()),
-            "profiles": [_input_ranges(signature, profile) for profile in profiles.values()],
+            "profiles": [signature.input_ranges(profile) for profile in profiles.values()],
             "target_gpu": options.target_gpu,
             "device": options.device or 0,
             "verbose": options.verbose,
@@ -158,13 +158,3 @@ class BuildJob:
                 if word in self._origins and not word.isalpha()
             )
         )[:2]
-
-
-def _input_ranges(signature: Signature, profile: Profile) -> dict[str, list[list[int]]]:
-    """Input name -> its min, opt and max shapes."""
-    ranges = {}
-    for spec in signature.inputs:
-        dims = [*spec.shape, 2] if spec.dtype.startswith("complex") else spec.shape
-        spans = [profile.range_of(dim) for dim in dims]
-        ranges[spec.name] = [[span[which] for span in spans] for which in range(3)]
-    return ranges

@@ -19,6 +19,7 @@ from bridge.errors import ExportError, Place, summary
 from bridge.export import refusals
 from bridge.export.decompositions import Refused, decompositions, loosen_views, registry
 from bridge.export.failures import UNTRANSLATABLE
+from bridge.export.promotion import promote_types
 from bridge.export.tracing import MODEL_ATTRIBUTE
 from graph_fixes import Model, Origin
 
@@ -64,7 +65,7 @@ def _decomposed(
         for node in reversed(list(refusals.calls(program.graph_module))):
             if not node.users:
                 node.graph.erase_node(node)
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        promote_types(program.graph_module)
     return program
 
 

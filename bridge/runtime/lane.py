@@ -37,8 +37,8 @@ class Work:
     shapes: tuple[Shape, ...]
     input_bytes: tuple[int, ...] = field(compare=False)
     output_itemsizes: tuple[int, ...] = field(compare=False)
-    # The profile holds these shapes alone, so they are sure to repeat.
-    is_pinned: bool = field(compare=False)
+    # The user named these shapes as the profile's usual or only ones, so they will repeat.
+    is_opt: bool = field(compare=False)
 
     def output_bytes(self, shapes: Sequence[Shape]) -> list[int]:
         return [math.prod(s) * size for s, size in zip(shapes, self.output_itemsizes, strict=True)]
@@ -110,6 +110,9 @@ class Lane:
             self._staging[slot] = cuda.Buffer(self._gpu, size)
         return self._staging[slot].address
 
+    def forget_shapes(self) -> None:
+        self._sightings.clear()
+
     def wait(self) -> None:
         driver.cuEventSynchronize(self._finished.handle)
 
@@ -134,7 +137,7 @@ class Lane:
         self._count_miss(work)
         seen = self._sightings[work.shapes]
         # Among very many shapes, some come twice by chance; compiling for those never pays.
-        if seen < 2 + len(self._sightings) // _CROWD and not work.is_pinned:
+        if seen < 2 + len(self._sightings) // _CROWD and not work.is_opt:
             return None
         if len(self.replays) >= self._max_graphs:
             rarest = min(self.replays, key=lambda shapes: self.replays[shapes].uses)

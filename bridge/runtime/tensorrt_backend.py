@@ -43,7 +43,9 @@ class TensorRTBackend:
         self.device = device
         self.lanes: list[Lane] = []
         self._max_graphs = max_graphs
-        self._profiles = profiles
+        self._opt_shapes = [
+            [opt for _, opt, _ in signature.input_ranges(profile).values()] for profile in profiles
+        ]
         self._input_types = [arrays.numpy_dtype(spec.graph_dtype) for spec in signature.inputs]
         types = {spec.name: spec.graph_dtype for spec in signature.outputs}
         self._output_types = [
@@ -83,6 +85,11 @@ class TensorRTBackend:
                 with plan.library.lock:
                     (folder / plan.kernel_file).write_bytes(plan.kernel_cache.serialize())
 
+    def forget_shapes(self) -> None:
+        """The calls so far say nothing of which shapes will repeat."""
+        for lane in self.lanes:
+            lane.forget_shapes()
+
     def prepare(self, profile: int, shapes: Sequence[Shape]) -> Work:
         if self.gpu is None:
             raise RunError(
@@ -91,8 +98,8 @@ class TensorRTBackend:
             )
         sizes = (math.prod(s) * t.itemsize for s, t in zip(shapes, self._input_types, strict=True))
         itemsizes = tuple(dtype.itemsize for dtype in self._output_types)
-        is_pinned = self._profiles[profile].volume == 1
-        return Work(*self._homes[profile], tuple(shapes), tuple(sizes), itemsizes, is_pinned)
+        is_opt = list(shapes) == self._opt_shapes[profile]
+        return Work(*self._homes[profile], tuple(shapes), tuple(sizes), itemsizes, is_opt)
 
     def run(self, work: Work, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         with work.plan.gpu:

@@ -25,8 +25,8 @@ _REJECTED = (
     "Some checks did not run, since the reference rejected their inputs. "
     "make_inputs can supply valid ones."
 )
-# A repeated shape gets kernels of its own at its second call, and is a CUDA graph at its third.
-_CALLS_TO_REPLAY = 3
+# A profile's opt gets kernels of its own at its first call, and is a CUDA graph at its second.
+_CALLS_TO_REPLAY = 2
 _NEAR_TIES = 0.05
 # The engine rounds activations as well as weights, and attention rounds twice more.
 _BEYOND_WEIGHTS = 4
@@ -181,6 +181,7 @@ class Verifier:
         will_repeat = any(case.sizes == profile.opt for profile in engine.profiles)
         calls = range(_CALLS_TO_REPLAY if will_repeat else 1)
         runs = [judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
+        engine.backend.forget_shapes()
         return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
 
     def _inputs(self, sizes: shapes.Sizes) -> list[np.ndarray]:
