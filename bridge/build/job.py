@@ -60,8 +60,13 @@ class BuildJob:
             "device": options.device or 0,
             "verbose": options.verbose,
         }
+        pins = [
+            {name: opt for name, (_, opt, _) in signature.input_ranges(profile).items()}
+            for profile in profiles.values()
+            if profile.volume == 1
+        ]
         try:
-            self._origins = write_parser_copy(graph, self._parser_copy, options.skip_passes)
+            self._origins = write_parser_copy(graph, self._parser_copy, options.skip_passes, pins)
             self._start(request)
         except BaseException as error:
             self.__exit__()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from bridge.build import distinct_widths, open_attention
+from bridge.build import distinct_rows, distinct_widths, open_attention
 from bridge.build.short_chains import short_chains
 from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
@@ -30,13 +30,17 @@ _RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
 }
 
 
-def write_parser_copy(graph: Path, copy: Path, skipped: Collection[str] = ()) -> dict[str, Origin]:
+def write_parser_copy(
+    graph: Path, copy: Path, skipped: Collection[str] = (), pins: Sequence[distinct_rows.Pin] = ()
+) -> dict[str, Origin]:
     """The copy points to the same weights file. Returns origins, by node and by tensor name."""
     model = ir.load(graph)
     spell_out_small_products(model)
     short_chains(model)
     if open_attention.NAME not in skipped:
         open_attention.open_attention(model)
+    if distinct_rows.NAME not in skipped:
+        distinct_rows.distinct_rows(model, pins)
     if distinct_widths.NAME not in skipped:
         distinct_widths.distinct_widths(model)
     origins: dict[str, Origin] = {}

@@ -10,12 +10,14 @@ from numpy.typing import DTypeLike
 
 
 class Spelling:
-    def __init__(self, node: ir.Node) -> None:
+    def __init__(self, node: ir.Node, purpose: str = "") -> None:
+        """`purpose` keeps the names of several spellings at one node apart."""
         self._node = node
+        self._stem = "_".join(filter(None, [node.outputs[0].name, purpose]))
         self._made: list[ir.Node] = []
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        name = f"{self._node.outputs[0].name}_{op_type.lower()}_{len(self._made)}"
+        name = f"{self._stem}_{op_type.lower()}_{len(self._made)}"
         made = ir.node(op_type, inputs, attributes, name=name)
         made.metadata_props.update(self._node.metadata_props)
         made.outputs[0].name = name
@@ -24,6 +26,10 @@ class Spelling:
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> ir.Value:
         return self.op("Constant", value=ir.tensor(np.asarray(value, dtype)))
+
+    def insert(self) -> None:
+        """Before the node, which stays."""
+        self._node.prepend(self._made)
 
     def finish(self, result: ir.Value) -> None:
         node = self._node
