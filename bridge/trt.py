@@ -6,6 +6,7 @@ import collections
 import functools
 import importlib
 import importlib.util
+import math
 import sys
 import threading
 from typing import Any
@@ -16,6 +17,8 @@ from bridge.options import LIBRARIES
 RTX = "tensorrt_rtx"
 # The last release known to load engines on Hopper (H100, H200).
 _RTX_FOR_HOPPER = "1.5.0.114"
+_LONGEST_CONTEXT_LIFE = 8000
+_MOST_LAYER_CHANGES = 500_000
 
 
 def choose(preferred: str | None = None) -> str:
@@ -130,6 +133,17 @@ class Library:
         )
         config.set_runtime_cache(kernel_cache)
         return engine.create_execution_context(config), config
+
+    def context_life(self, engine: Any) -> float:
+        """After how many changes of shape a context should make way for a new one.
+
+        TensorRT-RTX 1.5 keeps about 0.5 KB of host memory for each layer and change, until the
+        context ends. And it never returns 0.6 MB or more of each context, so lives are long.
+        """
+        if not self.is_rtx:
+            return math.inf
+        layers = max(engine.num_layers // engine.num_optimization_profiles, 1)
+        return min(_LONGEST_CONTEXT_LIFE, _MOST_LAYER_CHANGES // layers)
 
     def scratch_size(self, engine: Any) -> int:
         is_first_of_ten = not self.is_rtx and _release(self.version) == (10, 0)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import collections
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from cuda.bindings import driver
 
+from bridge.errors import CallError, RunError
 from bridge.runtime import cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.plan import Context, Plan, Shape
-
-# Makes the caller's outputs, given their shapes, and returns their addresses.
-Allocate = Callable[[Sequence[Shape]], Sequence[int]]
+from bridge.runtime.general import GeneralContexts
+from bridge.runtime.plan import Context, Shape
+from bridge.runtime.scratch import Scratch
+from bridge.runtime.work import Allocate, Work
 
 # Counts are halved after this many calls that found no graph, so that old habits fade.
 _AGEING = 1024
@@ -23,25 +22,6 @@ _AGEING = 1024
 _TAKEOVER = 8
 # A shape must come once more for every so many other shapes that are waiting for a graph.
 _CROWD = 8
-# A TensorRT-RTX 1.5 context keeps 6 KB of host memory for each change of shape.
-# Ending it frees most of that.
-_CONTEXT_LIFE = 1000
-
-
-@dataclass(frozen=True)
-class Work:
-    """One set of input shapes, and where it runs."""
-
-    plan: Plan
-    profile: int
-    shapes: tuple[Shape, ...]
-    input_bytes: tuple[int, ...] = field(compare=False)
-    output_itemsizes: tuple[int, ...] = field(compare=False)
-    # The user named these shapes as the profile's usual or only ones, so they will repeat.
-    is_opt: bool = field(compare=False)
-
-    def output_bytes(self, shapes: Sequence[Shape]) -> list[int]:
-        return [math.prod(s) * size for s, size in zip(shapes, self.output_itemsizes, strict=True)]
 
 
 class Replay:
@@ -74,35 +54,40 @@ class Replay:
 class Lane:
     """Its contexts share one scratch buffer, so its work runs strictly in order."""
 
-    def __init__(self, gpu: cuda.Device, scratch_size: int, max_graphs: int) -> None:
+    def __init__(
+        self, gpu: cuda.Device, scratch_size: int, max_graphs: int, first: Lane | None = None
+    ) -> None:
+        """Shapes with no graph run in the scratch memory of the engine's `first` lane."""
         self.own_stream = cuda.Stream(gpu)
         self.replays: dict[tuple[Shape, ...], Replay] = {}
         self._gpu = gpu
         self._max_graphs = max_graphs
-        self._scratch = cuda.Buffer(gpu, scratch_size)
-        self._general: dict[tuple[Plan, int], Context] = {}
+        self._scratch = Scratch(gpu, scratch_size)
+        self._general: GeneralContexts = first._general if first else GeneralContexts(self._scratch)
         self._sightings: collections.Counter[tuple[Shape, ...]] = collections.Counter()
         self._misses = 0
         self._staging: dict[int, cuda.Buffer] = {}
-        self._finished = cuda.Event(gpu)
-        self._last_stream: int | None = None
 
     def follow(self, stream: int) -> None:
-        """Make `stream` wait for what this lane last queued on another."""
-        if stream != self._last_stream:
-            cuda.check(driver.cuStreamWaitEvent(stream, self._finished.handle, 0))
-            self._last_stream = stream
+        with self._scratch.lock:
+            self._scratch.follow(stream)
 
     def run(self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int) -> None:
-        self.follow(stream)
-        try:
-            replay = self.replays.get(work.shapes) or self._new_replay(work, stream)
-            if replay is None:
-                self._run_plainly(work, inputs, allocate, stream)
-            else:
-                replay.run(inputs, allocate, stream)
-        finally:
-            driver.cuEventRecord(self._finished.handle, stream)
+        scratch = self._scratch
+        with scratch.lock:
+            scratch.follow(stream)
+            try:
+                replay = self.replays.get(work.shapes) or self._new_replay(work, stream)
+                if replay is None:
+                    self._general.run(work, inputs, allocate, stream)
+                else:
+                    replay.run(inputs, allocate, stream)
+            except CallError:
+                raise
+            except RunError:
+                self._run_afresh(work, inputs, allocate, stream)
+            finally:
+                scratch.mark(stream)
 
     def staging(self, slot: int, size: int) -> int:
         """The address of GPU memory for one tensor of a host caller."""
@@ -114,22 +99,17 @@ class Lane:
         self._sightings.clear()
 
     def wait(self) -> None:
-        driver.cuEventSynchronize(self._finished.handle)
+        self._scratch.wait()
 
-    def _run_plainly(
+    def _run_afresh(
         self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int
     ) -> None:
-        key = work.plan, work.profile
-        if key in self._general and self._general[key].shape_changes >= _CONTEXT_LIFE:
-            self.wait()
-            del self._general[key]
-        if key not in self._general:
-            self._general[key] = Context(*key, self._scratch, stream, specialise=False)
-        context = self._general[key]
-        addresses = [*inputs, *allocate(context.set_shapes(work.shapes))]
-        # torch gives an empty tensor no address, and TensorRT wants one.
-        context.set_addresses([a or self.staging(-1 - slot, 0) for slot, a in enumerate(addresses)])
-        context.enqueue(stream)
+        """Now and then TensorRT-RTX 1.5 fails at a new shape, and then at every later one."""
+        self._scratch.mark(stream)
+        self.wait()
+        self.replays.pop(work.shapes, None)
+        work.plan.restore_kernels()
+        self._general.run(work, inputs, allocate, stream)
 
     def _new_replay(self, work: Work, stream: int) -> Replay | None:
         if not self._max_graphs:
@@ -145,7 +125,8 @@ class Lane:
                 return None
             self.wait()
             del self.replays[rarest]
-        replay = self.replays[work.shapes] = Replay(work, self._scratch, self.own_stream, stream)
+        replay = Replay(work, self._scratch.buffer, self.own_stream, stream)
+        self.replays[work.shapes] = replay
         replay.uses = self._sightings.pop(work.shapes)
         return replay
 

@@ -40,15 +40,29 @@ class Plan:
             )
             if self.engine is None:
                 raise self._refusal(entry)
-            self.kernel_cache = self.library.create_kernel_cache(self.engine)
-            self.kernel_file = f"{entry.file}.kernels"
-            if self.kernel_cache is not None and (folder / self.kernel_file).exists():
-                # Kernels for another GPU or driver are ignored, and compiled anew.
-                self.kernel_cache.deserialize((folder / self.kernel_file).read_bytes())
-                self.library.take_errors()
+        self.kernel_file = f"{entry.file}.kernels"
+        stored = folder / self.kernel_file
+        self._kept_kernels = stored.read_bytes() if stored.exists() else b""
+        self.restore_kernels()
+        self.context_life = self.library.context_life(self.engine)
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = signature.graph_outputs
+
+    def keep_kernels(self) -> bytes:
+        """The kernels compiled so far, which `restore_kernels` will go back to."""
+        with self.library.lock:
+            self._kept_kernels = bytes(self.kernel_cache.serialize())
+        return self._kept_kernels
+
+    def restore_kernels(self) -> None:
+        """New contexts get a new kernel cache, with nothing that a failed one left behind."""
+        with self.library.lock:
+            self.kernel_cache = self.library.create_kernel_cache(self.engine)
+            if self.kernel_cache is not None and self._kept_kernels:
+                # Kernels for another GPU or driver are ignored, and compiled anew.
+                self.kernel_cache.deserialize(self._kept_kernels)
+                self.library.take_errors()
 
     def failure(self, doing: str) -> str:
         return " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
@@ -81,14 +95,23 @@ class Context:
         self._output_shapes: list[Shape] = []
         self.shape_changes = 0
         with self._lock:
+            self._kernel_cache = plan.kernel_cache
             self.native, self._config = plan.library.create_context(
-                plan.engine, plan.kernel_cache, specialise=specialise
+                plan.engine, self._kernel_cache, specialise=specialise
             )
             if self.native is None:
                 raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
             if profile:
                 self.native.set_optimization_profile_async(profile, stream)
             plan.library.set_scratch(self.native, scratch.address, scratch.size)
+
+    @property
+    def is_spent(self) -> bool:
+        """It holds too much host memory, or the kernels that a failed call has used."""
+        plan = self.plan
+        return (
+            self.shape_changes >= plan.context_life or self._kernel_cache is not plan.kernel_cache
+        )
 
     def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Returns the shapes of the outputs."""
@@ -118,6 +141,6 @@ class Context:
                 raise RunError(self.plan.failure("run the engine"))
 
     def __del__(self) -> None:
-        # Before the configuration and the engine, which it points into.
+        # Before the configuration, the kernel cache and the engine, which it points into.
         with self._lock:
             self.native = None

@@ -16,8 +16,9 @@ from cuda.bindings import driver
 from bridge.errors import CallError, RunError
 from bridge.runtime import arrays, cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.lane import Lane, Work
+from bridge.runtime.lane import Lane
 from bridge.runtime.plan import Context, Plan, PlanFile, Shape
+from bridge.runtime.work import Work
 from bridge.shapes import Profile
 from bridge.signature import Signature
 
@@ -82,8 +83,7 @@ class TensorRTBackend:
         """Write the kernels compiled so far beside the plans, where loading looks for them."""
         for plan in {plan for plan, _ in self._homes.values()}:
             if plan.kernel_cache is not None:
-                with plan.library.lock:
-                    (folder / plan.kernel_file).write_bytes(plan.kernel_cache.serialize())
+                (folder / plan.kernel_file).write_bytes(plan.keep_kernels())
 
     def forget_shapes(self) -> None:
         """The calls so far say nothing of which shapes will repeat."""
@@ -124,9 +124,9 @@ class TensorRTBackend:
         outputs: list[Any] = []
 
         def allocate(shapes: Sequence[Shape]) -> list[int]:
-            outputs.extend(
-                [torch.empty(s, dtype=t, device=device) for s, t in zip(shapes, types, strict=True)]
-            )
+            outputs[:] = [
+                torch.empty(s, dtype=t, device=device) for s, t in zip(shapes, types, strict=True)
+            ]
             return [output.data_ptr() for output in outputs]
 
         with work.plan.gpu:
@@ -201,7 +201,8 @@ class TensorRTBackend:
             if self._is_closed or self.gpu is None or len(self.lanes) >= _MOST_LANES:
                 return None
             scratch_size = max(plan.scratch_size for plan, _ in self._homes.values())
-            self.lanes.append(Lane(self.gpu, scratch_size, self._max_graphs))
+            first = self.lanes[0] if self.lanes else None
+            self.lanes.append(Lane(self.gpu, scratch_size, self._max_graphs, first))
             return self.lanes[-1]
 
     def _find_torch_types(self) -> list[Any]:
@@ -223,10 +224,8 @@ class TensorRTBackend:
         staged: list[int] = []
 
         def allocate(shapes: Sequence[Shape]) -> list[int]:
-            outputs.extend(map(np.empty, shapes, self._output_types))
-            staged.extend(
-                lane.staging(slot, a.nbytes) for slot, a in enumerate(outputs, len(inputs))
-            )
+            outputs[:] = map(np.empty, shapes, self._output_types)
+            staged[:] = (lane.staging(i, a.nbytes) for i, a in enumerate(outputs, len(inputs)))
             return staged
 
         lane.run(work, addresses, allocate, stream)
