@@ -1,18 +1,17 @@
-"""Gives matrix products of different sizes different numbers of rows, on the parser's copy.
+"""Keeps matrix products that are alike from ever having as many rows, on the parser's copy.
 
     y = self.down(self.up(x))       # x: [batch, seq, 768]
 
-At each change of shape TensorRT-RTX 1.5 prepares its products anew, and at some row counts it takes
-one for another that has as many rows. So products that are alike get different numbers of spare
-rows, which are cut off again. On a pinned profile there are none, and the builder drops the
-rewrite. docs/passes.md says what is known of the fault.
+TensorRT-RTX 1.5 remembers the products that it has prepared, and at some row counts takes one for
+another that has or had as many rows. So each kind gets a few spare rows, which are cut off again:
+of three kinds, the first always has 3n rows, the second 3n + 1, and the third 3n + 2. On a pinned
+profile there are none, and the builder drops the rewrite. docs/passes.md says more of the fault.
 """
 
 from __future__ import annotations
 
 import collections
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -26,10 +25,10 @@ Pin = Mapping[str, Sequence[int]]
 
 # The depth and width of a product.
 _Sides = tuple[int, int]
+_Kind = frozenset[_Sides]
 
 # Two products are confused at about one row count in (depths' difference x widths' difference).
 _FAR_APART = 2**18
-_ALLOWZERO_OPSET = 14
 
 
 def distinct_rows(model: ir.Model, pins: Sequence[Pin] = ()) -> None:
@@ -37,31 +36,32 @@ def distinct_rows(model: ir.Model, pins: Sequence[Pin] = ()) -> None:
     siblings: dict[ir.Value | None, list[ir.Node]] = collections.defaultdict(list)
     for node in filter(_has_dynamic_rows, model.graph):
         siblings[node.inputs[0]].append(node)
-    spares = _spare_rows(collections.Counter(map(_kind, siblings.values())))
-    if not any(spares.values()):
+    remainders = _remainders(list(dict.fromkeys(map(_kind, siblings.values()))))
+    if not remainders:
         return
-    unpinned = _unpinned(model.graph, pins)
+    unpinned, period = _unpinned(model.graph, pins), max(remainders.values()) + 1
     for nodes in siblings.values():
-        if spare := spares[_kind(nodes)]:
-            _lengthen(nodes, spare, unpinned, model.opset_imports[""])
+        if (kind := _kind(nodes)) in remainders:
+            _lengthen(nodes, remainders[kind], period, unpinned)
 
 
-def _kind(siblings: Sequence[ir.Node]) -> frozenset[_Sides]:
+def _kind(siblings: Sequence[ir.Node]) -> _Kind:
     """The sides that these products may run with, alone or joined."""
     sides = list(map(_depth_and_width, siblings))
     return frozenset([*sides, (sides[0][0], sum(width for _, width in sides))])
 
 
-def _spare_rows(counts: Mapping[frozenset[_Sides], int]) -> dict[frozenset[_Sides], int]:
-    """Spare rows cost a copy and undo fusions, so the commonest and largest kinds get none."""
-    spares: dict[frozenset[_Sides], int] = {}
-    for kind in sorted(counts, key=lambda k: (counts[k], max(map(math.prod, k))), reverse=True):
-        taken = {spare for other, spare in spares.items() if _are_alike(kind, other)}
-        spares[kind] = next(spare for spare in itertools.count() if spare not in taken)
-    return spares
+def _remainders(kinds: Sequence[_Kind]) -> dict[_Kind, int]:
+    """Different ones for kinds that are alike. A kind that is like no other needs none."""
+    remainders: dict[_Kind, int] = {}
+    for kind in kinds:
+        if alike := [other for other in kinds if other != kind and _are_alike(kind, other)]:
+            taken = set(map(remainders.get, alike))
+            remainders[kind] = next(n for n in itertools.count() if n not in taken)
+    return remainders
 
 
-def _are_alike(first: frozenset[_Sides], second: frozenset[_Sides]) -> bool:
+def _are_alike(first: _Kind, second: _Kind) -> bool:
     return any(
         max(abs(a[0] - b[0]), 1) * max(abs(a[1] - b[1]), 1) < _FAR_APART
         for a, b in itertools.product(first, second)
@@ -104,18 +104,22 @@ def _unpinned(graph: ir.Graph, pins: Sequence[Pin]) -> ir.Value:
     return result
 
 
-def _lengthen(nodes: Sequence[ir.Node], spare: int, unpinned: ir.Value, opset: int) -> None:
+def _lengthen(nodes: Sequence[ir.Node], remainder: int, period: int, unpinned: ir.Value) -> None:
     operand, (depth, _) = nodes[0].inputs[0], _depth_and_width(nodes[0])
     new = Spelling(nodes[0], "longer")
     flat = new.op("Reshape", operand, new.constant([-1, depth]))
-    longer = new.op("Pad", flat, new.op("Mul", unpinned, new.constant([0, 0, spare, 0])))
-    zero, one, last = (new.constant([n]) for n in (0, 1, -1))
+    zero, one, last, step = (new.constant([n]) for n in (0, 1, -1, period))
     rows, leading = (
         new.op("Slice", new.op("Shape", value), zero, end)
         for value, end in ((flat, one), (operand, last))
     )
+    steps = new.op("Div", new.op("Add", rows, new.constant([period - 1 - remainder])), step)
+    enough = new.op("Add", new.op("Mul", steps, step), new.constant([remainder]))
+    # Unless its bounds are plain to the builder, the engine allocates memory at every call.
+    most = new.op("Mul", unpinned, new.constant([period - 1]))
+    spare = new.op("Min", new.op("Max", new.op("Sub", enough, rows), zero), most)
+    longer = new.op("Pad", flat, new.op("Mul", spare, new.constant([0, 0, 1, 0])))
     new.insert()
-    keeps_zero = {"allowzero": 1} if opset >= _ALLOWZERO_OPSET else {}
     for node in nodes:
         new, (_, weight, bias) = Spelling(node, "rows"), [*node.inputs, None][:3]
         product = new.op(node.op_type, longer, weight, **node.attributes)
@@ -125,4 +129,4 @@ def _lengthen(nodes: Sequence[ir.Node], spare: int, unpinned: ir.Value, opset: i
             beta = new.constant(node.attributes.get_float("beta", 1.0), bias.dtype.numpy())
             result = new.op("Add", result, new.op("Mul", bias, beta))
         shape = new.op("Concat", leading, new.constant(_depth_and_width(node)[1:]), axis=0)
-        new.finish(new.op("Reshape", result, shape, **keeps_zero))
+        new.finish(new.reshape(result, shape))

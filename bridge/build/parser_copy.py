@@ -7,7 +7,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from bridge.build import distinct_rows, distinct_widths, open_attention
+from bridge.build import (
+    crowded_scatter,
+    distinct_rows,
+    distinct_widths,
+    open_attention,
+    subtracted_products,
+)
 from bridge.build.short_chains import short_chains
 from bridge.build.small_products import spell_out_small_products
 from graph_fixes import Origin
@@ -30,6 +36,19 @@ _RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
 }
 
 
+def optional_rewrites(
+    pins: Sequence[distinct_rows.Pin] = (),
+) -> dict[str, Callable[[ir.Model], None]]:
+    """In order, by the names that `skip_passes` takes."""
+    return {
+        open_attention.NAME: open_attention.open_attention,
+        crowded_scatter.NAME: crowded_scatter.crowded_scatter,
+        subtracted_products.NAME: subtracted_products.subtracted_products,
+        distinct_rows.NAME: lambda model: distinct_rows.distinct_rows(model, pins),
+        distinct_widths.NAME: distinct_widths.distinct_widths,
+    }
+
+
 def write_parser_copy(
     graph: Path, copy: Path, skipped: Collection[str] = (), pins: Sequence[distinct_rows.Pin] = ()
 ) -> dict[str, Origin]:
@@ -37,12 +56,9 @@ def write_parser_copy(
     model = ir.load(graph)
     spell_out_small_products(model)
     short_chains(model)
-    if open_attention.NAME not in skipped:
-        open_attention.open_attention(model)
-    if distinct_rows.NAME not in skipped:
-        distinct_rows.distinct_rows(model, pins)
-    if distinct_widths.NAME not in skipped:
-        distinct_widths.distinct_widths(model)
+    for name, rewrite in optional_rewrites(pins).items():
+        if name not in skipped:
+            rewrite(model)
     origins: dict[str, Origin] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.domain == "" and node.op_type in _RESPELLINGS:

@@ -10,8 +10,9 @@ import onnx
 
 import graph_fixes
 from bridge import cache
-from bridge.build import distinct_rows, distinct_widths, open_attention
+from bridge.build import open_attention
 from bridge.build.job import BuildJob
+from bridge.build.parser_copy import optional_rewrites
 from bridge.options import Options
 from bridge.runtime import PlanFile
 from bridge.shapes import Profile, Sizes
@@ -22,12 +23,7 @@ from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 
 # Passes that change how an engine runs, and not the bundle's graph.
 BUILD_PASSES = (recurrent_loop,)
-BUILD_PASS_NAMES = (
-    recurrent_loop.name,
-    open_attention.NAME,
-    distinct_rows.NAME,
-    distinct_widths.NAME,
-)
+BUILD_PASS_NAMES = (recurrent_loop.name, *optional_rewrites())
 
 
 @contextlib.contextmanager

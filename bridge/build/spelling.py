@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+_ALLOWZERO_OPSET = 14
+
 
 class Spelling:
     def __init__(self, node: ir.Node, purpose: str = "") -> None:
@@ -26,6 +28,12 @@ class Spelling:
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> ir.Value:
         return self.op("Constant", value=ir.tensor(np.asarray(value, dtype)))
+
+    def reshape(self, value: ir.Value, shape: ir.Value) -> ir.Value:
+        """A 0 in `shape` is a size, in the opsets that can say so."""
+        assert self._node.graph is not None
+        keeps_zero = self._node.graph.opset_imports[""] >= _ALLOWZERO_OPSET
+        return self.op("Reshape", value, shape, **({"allowzero": 1} if keeps_zero else {}))
 
     def insert(self) -> None:
         """Before the node, which stays."""

@@ -109,6 +109,7 @@ class Lane:
         self.wait()
         self.replays.pop(work.shapes, None)
         work.plan.restore_kernels()
+        self._general.forget(work.plan)
         self._general.run(work, inputs, allocate, stream)
 
     def _new_replay(self, work: Work, stream: int) -> Replay | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bridge import trt
 from bridge.errors import BundleError, CallError, RunError
@@ -57,12 +57,20 @@ class Plan:
 
     def restore_kernels(self) -> None:
         """New contexts get a new kernel cache, with nothing that a failed one left behind."""
+        self.kernel_cache = self._cache_of(self._kept_kernels)
+
+    def copy_of_kernels(self, cache: Any) -> Any:
         with self.library.lock:
-            self.kernel_cache = self.library.create_kernel_cache(self.engine)
-            if self.kernel_cache is not None and self._kept_kernels:
+            return None if cache is None else self._cache_of(bytes(cache.serialize()))
+
+    def _cache_of(self, kernels: bytes) -> Any:
+        with self.library.lock:
+            cache = self.library.create_kernel_cache(self.engine)
+            if cache is not None and kernels:
                 # Kernels for another GPU or driver are ignored, and compiled anew.
-                self.kernel_cache.deserialize(self._kept_kernels)
+                cache.deserialize(kernels)
                 self.library.take_errors()
+        return cache
 
     def failure(self, doing: str) -> str:
         return " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
@@ -85,8 +93,16 @@ class Context:
     """One execution context on one profile. One thread at a time may use it."""
 
     def __init__(
-        self, plan: Plan, profile: int, scratch: cuda.Buffer, stream: int, *, specialise: bool
+        self,
+        plan: Plan,
+        profile: int,
+        scratch: cuda.Buffer,
+        stream: int,
+        *,
+        specialise: bool,
+        kernels: Any = None,
     ) -> None:
+        """`kernels` is a kernel cache to use in place of the plan's."""
         self.plan = plan
         self._scratch = scratch
         self._lock = plan.library.lock
@@ -95,7 +111,7 @@ class Context:
         self._output_shapes: list[Shape] = []
         self.shape_changes = 0
         with self._lock:
-            self._kernel_cache = plan.kernel_cache
+            self._kernel_cache = plan.kernel_cache if kernels is None else kernels
             self.native, self._config = plan.library.create_context(
                 plan.engine, self._kernel_cache, specialise=specialise
             )
@@ -104,14 +120,6 @@ class Context:
             if profile:
                 self.native.set_optimization_profile_async(profile, stream)
             plan.library.set_scratch(self.native, scratch.address, scratch.size)
-
-    @property
-    def is_spent(self) -> bool:
-        """It holds too much host memory, or the kernels that a failed call has used."""
-        plan = self.plan
-        return (
-            self.shape_changes >= plan.context_life or self._kernel_cache is not plan.kernel_cache
-        )
 
     def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Returns the shapes of the outputs."""

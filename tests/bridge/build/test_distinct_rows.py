@@ -37,11 +37,15 @@ def rows_of_products(model, x):
     return [result.size // result.shape[-1] for result in run(probe, {"x": x})]
 
 
-def test_each_kind_gets_its_own_number_of_rows():
+def test_two_kinds_never_have_as_many_rows():
     result = respelled(distinct_rows, BLOCK)
 
-    assert rows_of_products(result, normal(2, 5, 8)) == [13, 13, 10, 10, 11, 12]
-    assert lines_of(result, "Pad") == [1, 7, 8]
+    assert rows_of_products(result, normal(2, 5, 8)) == [12, 12, 13, 13, 10, 11]
+    for seq in range(1, 10):
+        counts = rows_of_products(result, normal(1, seq, 8))
+        assert [count % 4 for count in counts] == [0, 0, 1, 1, 2, 3]
+        assert all(seq <= count < seq + 4 for count in counts)
+    assert lines_of(result, "Pad") == [1, 4, 5, 7, 8]
     assert builds(result, batch=(0, 2, 4), seq=(0, 5, 20))
 
 
@@ -77,7 +81,10 @@ def test_products_that_cannot_be_confused_are_left_alone(rows, depth, width):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "sizes"),
-    [(384, [(12, 305), (17, 215), (23, 159)]), (768, [(15, 247), (26, 265), (25, 401)])],
+    [
+        (384, [(12, 305), (17, 215), (23, 159), (8, 457), (13, 281), (29, 126)]),
+        (768, [(15, 247), (26, 265), (25, 401), (8, 463), (28, 358)]),
+    ],
     ids=["MiniLM", "BERT"],
 )
 def test_an_encoder_is_right_where_tensorrt_confuses_its_products(width, sizes):

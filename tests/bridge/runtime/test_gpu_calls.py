@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +118,17 @@ def test_a_model_on_the_gpu_converts_and_stays_there():
 
     assert all(parameter.is_cuda for parameter in model.parameters())
     torch.testing.assert_close(engine(x), model(x).detach(), rtol=1e-2, atol=1e-2)
+
+
+def test_contexts_are_renewed_and_the_callers_cores_stay_as_they_were(model, folder):
+    engine, cores = bridge.load(folder, max_cuda_graphs=0), os.sched_getaffinity(0)
+    for batch in [*range(1, 41)] * 250:
+        engine(np.ones((batch, 16), np.float32))
+    assert_matches(engine, model, torch.randn(7, 16))
+    assert os.sched_getaffinity(0) == cores
+
+
+def test_a_profiles_opt_is_captured_at_once(folder):
+    engine = bridge.load(folder)
+    engine(torch.randn(4, 16, device="cuda"))
+    assert engine.backend.graph_count == 1
