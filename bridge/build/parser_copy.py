@@ -12,6 +12,7 @@ from bridge.build import (
     distinct_rows,
     distinct_widths,
     open_attention,
+    pointwise_convolutions,
     subtracted_products,
 )
 from bridge.build.short_chains import short_chains
@@ -42,6 +43,7 @@ def optional_rewrites(
     """In order, by the names that `skip_passes` takes."""
     return {
         open_attention.NAME: open_attention.open_attention,
+        pointwise_convolutions.NAME: pointwise_convolutions.pointwise_convolutions,
         crowded_scatter.NAME: crowded_scatter.crowded_scatter,
         subtracted_products.NAME: subtracted_products.subtracted_products,
         distinct_rows.NAME: lambda model: distinct_rows.distinct_rows(model, pins),

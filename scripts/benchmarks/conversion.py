@@ -11,6 +11,7 @@ import argparse
 import multiprocessing
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -45,9 +46,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
-    print(f"| Model | {' | '.join(ROUTES)} |\n|{' --- |' * (len(ROUTES) + 1)}")
+    columns = ["Model", *ROUTES, "cold over stock", "cold over cached"]
+    print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
+    ratios = []
     for model in arguments.models:
-        cells = []
+        cells, times = [], []
         with tempfile.TemporaryDirectory() as folder:
             os.environ["ONNX_BRIDGE_CACHE"] = folder
             for route in ROUTES:
@@ -56,7 +59,13 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, gibibytes = pool.submit(convert, model, route).result()
                 cells.append(f"{seconds:.1f} s, {gibibytes:.1f} GiB")
+                times.append(seconds)
+        stock, cold, cached = times
+        ratios.append((cold / stock, cold / cached))
+        cells += [f"{ratio:.2f}" for ratio in ratios[-1]]
         print(f"| {model} | {' | '.join(cells)} |", flush=True)
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
+    print(f"| **Geometric mean** |{' |' * len(ROUTES)} {' | '.join(means)} |")
 
 
 if __name__ == "__main__":
