@@ -9,7 +9,7 @@ import importlib.util
 import math
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.errors import UsageError
 from bridge.options import LIBRARIES
@@ -48,6 +48,24 @@ def install_advice(name: str, version: str, capability: tuple[int, int]) -> str 
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
+
+
+class KernelCache(NamedTuple):
+    """Where TensorRT-RTX keeps the kernels that it compiles at run time.
+
+    TensorRT's objects must outlive what they create, and its Python bindings do not see to that
+    here. A tuple frees its items from last to first, even where it is garbage in a cycle.
+    """
+
+    engine: Any
+    config: Any
+    native: Any
+
+    def serialize(self) -> bytes:
+        return bytes(self.native.serialize())
+
+    def deserialize(self, kernels: bytes) -> bool:
+        return self.native.deserialize(kernels)
 
 
 class Library:
@@ -110,9 +128,11 @@ class Library:
         choices = ", ".join(name.lower() for name in known if name != "NONE")
         raise UsageError(f"target_gpu is {target_gpu!r}; choose one of {choices}.")
 
-    def create_kernel_cache(self, engine: Any) -> Any:
-        """Where TensorRT-RTX keeps the kernels that it compiles at run time; None for TensorRT."""
-        return engine.create_runtime_config().create_runtime_cache() if self.is_rtx else None
+    def create_kernel_cache(self, engine: Any) -> KernelCache | None:
+        if not self.is_rtx:
+            return None
+        config = engine.create_runtime_config()
+        return KernelCache(engine, config, config.create_runtime_cache())
 
     def create_context(
         self, engine: Any, kernel_cache: Any, *, specialise: bool
@@ -131,14 +151,14 @@ class Library:
         config.dynamic_shapes_kernel_specialization_strategy = (
             strategies.EAGER if specialise else strategies.NONE
         )
-        config.set_runtime_cache(kernel_cache)
-        return engine.create_execution_context(config), config
+        config.set_runtime_cache(kernel_cache.native)
+        return engine.create_execution_context(config), (kernel_cache, config)
 
     def context_life(self, engine: Any) -> float:
         """After how many changes of shape a context should make way for a new one.
 
         TensorRT-RTX 1.5 keeps about 0.5 KB of host memory for each layer and change, until the
-        context ends. And it never returns 0.6 MB or more of each context, so lives are long.
+        context ends. And it never returns some 0.5 MB of each context, so lives are long.
         """
         if not self.is_rtx:
             return math.inf

@@ -3,8 +3,8 @@
     y = self.narrow(a) + self.deep(b)       # Linear(16, 32) and Linear(32, 32)
 
 For some dynamic numbers of rows, TensorRT-RTX 1.5 runs one product with the other's depth, and so
-reads the wrong elements. Spare columns of zeros, which are cut off again, tell the two apart.
-docs/passes.md says what is known of the fault.
+reads the wrong elements. Spare columns of zeros, which are cut off again, tell the two apart
+where `distinct_rows` does not reach, as in a loop. docs/passes.md says what is known of the fault.
 """
 
 from __future__ import annotations

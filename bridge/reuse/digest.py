@@ -106,12 +106,22 @@ class Digest:
         elif isinstance(value, _BY_NAME_ALONE):
             self._text(getattr(value, "__name__", ""))
         elif getattr(value, "__dict__", None):
-            self.add((type(value), vars(value)), depth)
+            self.add((type(value), _without_hashes(vars(value))), depth)
         elif "0x" not in (text := repr(value)):
             self._text(text)
 
     def _text(self, text: str) -> None:
         self._hash.update(f"{len(text)}:{text}".encode(errors="backslashreplace"))
+
+
+def _without_hashes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A kept `hash()`, as in transformers' generation settings, differs from process to process."""
+    kept = {
+        name: value
+        for name, value in attributes.items()
+        if not (isinstance(value, int) and name.startswith("_") and name.endswith("_hash"))
+    }
+    return attributes if len(kept) == len(attributes) else kept
 
 
 def _is_array(value: object) -> bool:

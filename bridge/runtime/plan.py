@@ -52,7 +52,7 @@ class Plan:
     def keep_kernels(self) -> bytes:
         """The kernels compiled so far, which `restore_kernels` will go back to."""
         with self.library.lock:
-            self._kept_kernels = bytes(self.kernel_cache.serialize())
+            self._kept_kernels = self.kernel_cache.serialize()
         return self._kept_kernels
 
     def restore_kernels(self) -> None:
@@ -61,7 +61,7 @@ class Plan:
 
     def copy_of_kernels(self, cache: Any) -> Any:
         with self.library.lock:
-            return None if cache is None else self._cache_of(bytes(cache.serialize()))
+            return None if cache is None else self._cache_of(cache.serialize())
 
     def _cache_of(self, kernels: bytes) -> Any:
         with self.library.lock:
@@ -111,9 +111,8 @@ class Context:
         self._output_shapes: list[Shape] = []
         self.shape_changes = 0
         with self._lock:
-            self._kernel_cache = plan.kernel_cache if kernels is None else kernels
-            self.native, self._config = plan.library.create_context(
-                plan.engine, self._kernel_cache, specialise=specialise
+            self.native, self._outliving = plan.library.create_context(
+                plan.engine, kernels or plan.kernel_cache, specialise=specialise
             )
             if self.native is None:
                 raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
@@ -152,3 +151,4 @@ class Context:
         # Before the configuration, the kernel cache and the engine, which it points into.
         with self._lock:
             self.native = None
+            self._outliving = None

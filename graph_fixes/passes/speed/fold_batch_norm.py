@@ -34,7 +34,8 @@ def fold_batch_norm(node: gs.Node, edit: Rewriter) -> Replacement:
     scale, shift, mean, variance, kernel, *bias = (tensor.values for tensor in numbers)
     factor = scale / np.sqrt(variance + np.float32(node.attrs.get("epsilon", 1e-5)))
     kernel = kernel * factor.reshape(-1, *[1] * (kernel.ndim - 1))
+    shift = shift + (sum(bias) - mean) * factor
     own = Builder(edit.model, conv)
-    result = own.copy(conv, [conv.inputs[0], kernel, shift + (sum(bias) - mean) * factor])
+    result = own.copy(conv, [conv.inputs[0], kernel, *([shift] if shift.any() else [])])
     edit.nodes += own.nodes
     return result

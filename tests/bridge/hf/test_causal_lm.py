@@ -41,6 +41,8 @@ def prompts(*lengths, left=True):
 def exported(tmp_path_factory):
     found = {}
 
+    # The prompts that a test draws next must not depend on whether it was the first to ask.
+    @torch.random.fork_rng(devices=[])
     def get(name):
         if name not in found:
             model, folder = make_model(name), tmp_path_factory.mktemp(name)

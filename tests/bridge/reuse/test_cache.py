@@ -106,6 +106,24 @@ def test_settings_are_in_the_key():
     assert len(set(keys)) == len(keys)
 
 
+def test_a_language_model_has_one_key_in_every_process():
+    script = """
+import torch, transformers, bridge
+from bridge.export import Request
+from bridge.reuse import Entry
+torch.manual_seed(0)
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, vocab_size=50))
+print(Entry(model, Request((torch.ones(1, 4, dtype=torch.long),)), None, bridge.Options())._key())
+"""
+    command = [sys.executable, "-c", script]
+    first, second = (
+        subprocess.check_output(command, cwd=ROOT, env={**os.environ, "PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
+    assert not first.startswith(b"None")
+
+
 def test_a_new_process_is_ready_much_sooner(tmp_path):
     runs = []
     for name in ("first", "second"):

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -132,3 +134,17 @@ def test_a_profiles_opt_is_captured_at_once(folder):
     engine = bridge.load(folder)
     engine(torch.randn(4, 16, device="cuda"))
     assert engine.backend.graph_count == 1
+
+
+@pytest.mark.parametrize("ending", ["engine.close()", "del engine", "pass"])
+def test_a_process_ends_cleanly_whenever_its_engine_goes(folder, ending):
+    script = f"""
+import sys, numpy, bridge
+engine = bridge.load(sys.argv[1])
+for batch in [4, 48, *range(1, 13)]:
+    engine(numpy.ones((batch, 16), numpy.float32))
+{ending}
+"""
+    # The C library then spoils what is freed, so that a later use of it shows.
+    environment = {**os.environ, "MALLOC_PERTURB_": "165"}
+    assert subprocess.run([sys.executable, "-c", script, folder], env=environment).returncode == 0

@@ -50,3 +50,17 @@ def test_a_shared_weight_is_left_alone():
     model = normed(ending=ending)
     model.graph.output[0].name = "z"
     assert not changed_by(fold_batch_norm, model)
+
+
+def test_a_norm_that_shifts_nothing_leaves_no_bias():
+    model = parse(
+        """g (float[n, 4, 3] x) => (float[n, 6, 3] y) {
+            product = Conv(x, w)
+            y = BatchNormalization(product, scale, zeros, zeros, scale)
+        }""",
+        w=normal(6, 4, 1),
+        scale=normal(6) ** 2 + 0.5,
+        zeros=np.zeros(6, np.float32),
+    )
+    [convolution] = fixed(model, {"x": normal(2, 4, 3)}).graph.node
+    assert len(convolution.input) == 2
