@@ -1,7 +1,7 @@
 """Spells `c - a @ b` as `c + -(a @ b)`, on the parser's copy of the graph.
 
 TensorRT-RTX 1.5 fuses the subtraction into the product. Beside an `a @ b - c` of the same dynamic
-sizes it then runs one as the other, which flips the sign. Products of complex numbers have both.
+sizes it seems to run one as the other: a product of complex numbers, which has both, flips a sign.
 """
 
 from __future__ import annotations
