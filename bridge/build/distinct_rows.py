@@ -37,7 +37,7 @@ def distinct_rows(model: ir.Model, pins: Sequence[Pin] = ()) -> None:
     for node in filter(_has_dynamic_rows, model.graph):
         siblings[node.inputs[0]].append(node)
     remainders = _remainders(list(dict.fromkeys(map(_kind, siblings.values()))))
-    if not remainders:
+    if not remainders or not _dynamic_inputs(model.graph):
         return
     unpinned, period = _unpinned(model.graph, pins), max(remainders.values()) + 1
     for nodes in siblings.values():
@@ -90,11 +90,14 @@ def _depth_and_width(node: ir.Node) -> _Sides:
     return (width, depth) if node.attributes.get_int("transB") else (depth, width)
 
 
+def _dynamic_inputs(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if value.shape and not value.shape.is_static()]
+
+
 def _unpinned(graph: ir.Graph, pins: Sequence[Pin]) -> ir.Value:
     """[0] where the inputs have the shapes of a pin, and [1] elsewhere."""
     new = Spelling(graph[0], "unpinned")
-    inputs = [value for value in graph.inputs if value.shape and not value.shape.is_static()]
-    result = new.constant([1])
+    inputs, result = _dynamic_inputs(graph), new.constant([1])
     for pin in pins:
         actual = new.op("Concat", *(new.op("Shape", value) for value in inputs), axis=0)
         wanted = new.constant([size for value in inputs for size in pin[value.name or ""]])

@@ -78,6 +78,19 @@ def test_products_that_cannot_be_confused_are_left_alone(rows, depth, width):
     assert ops(respelled(distinct_rows, model)) == ["MatMul", "MatMul"]
 
 
+def test_fixed_inputs_are_left_alone_where_the_graph_does_not_know_its_rows():
+    text = """g (float[6, 16] x) => (float[?, 16] y) {
+        shape = Shape(x)
+        same = Abs(shape)
+        rows = Reshape(x, same)
+        h = MatMul(rows, a)
+        y = MatMul(h, b)
+    }"""
+    model = parse(text, a=normal(16, 32), b=normal(32, 16))
+    step = functools.partial(distinct_rows, pins=[{"x": (6, 16)}])
+    assert ops(respelled(step, model)) == ops(model)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "sizes"),
