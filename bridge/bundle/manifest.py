@@ -89,7 +89,11 @@ class Manifest:
             for name in [*data["files"], *plans]:
                 require_relative(folder, name, MANIFEST_FILE)
             if data.pop("sha256") != _digest(data):
-                raise BundleError(f"{path} is damaged: it does not match its checksum.", COPY_AGAIN)
+                raise BundleError(
+                    f"{path} is damaged: it does not match its checksum, "
+                    "which covers its values and the order of its keys.",
+                    COPY_AGAIN,
+                )
             if unlisted := {*plans, GRAPH_FILE, REPORT_FILE} - set(data["files"]):
                 raise BundleError(f"{path} has no checksum for {min(unlisted)}.", COPY_AGAIN)
             return cls._from_json(data)

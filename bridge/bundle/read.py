@@ -95,6 +95,7 @@ def open_engine(
                 manifest.profiles,
                 device=device,
                 max_graphs=max_cuda_graphs,
+                checked_files=manifest.files,
             )
         except BundleError as error:
             raise machine.refusal(folder, manifest, device, error) from error

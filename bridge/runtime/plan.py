@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,10 +27,25 @@ class PlanFile:
     # The engine's profiles that it holds, by index, in the plan's own order.
     profiles: tuple[int, ...]
 
+    @property
+    def kernel_file(self) -> str:
+        return f"{self.file}.kernels"
+
+    def read_kernels(self, folder: Path, checked_files: Container[str] | None = None) -> bytes:
+        """Kernels are executable code, so a file that no checksum covers is left unread."""
+        is_trusted = checked_files is None or self.kernel_file in checked_files
+        stored = folder / self.kernel_file
+        return stored.read_bytes() if is_trusted and stored.exists() else b""
+
 
 class Plan:
     def __init__(
-        self, folder: Path, entry: PlanFile, signature: Signature, gpu: cuda.Device
+        self,
+        folder: Path,
+        entry: PlanFile,
+        signature: Signature,
+        gpu: cuda.Device,
+        checked_files: Container[str] | None = None,
     ) -> None:
         self.library = trt.library(entry.library)
         self.gpu = gpu
@@ -40,9 +55,8 @@ class Plan:
             )
             if self.engine is None:
                 raise self._refusal(entry)
-        self.kernel_file = f"{entry.file}.kernels"
-        stored = folder / self.kernel_file
-        self._kept_kernels = stored.read_bytes() if stored.exists() else b""
+        self.kernel_file = entry.kernel_file
+        self._kept_kernels = entry.read_kernels(folder, checked_files)
         self.restore_kernels()
         self.context_life = self.library.context_life(self.engine)
         self.scratch_size = self.library.scratch_size(self.engine)

@@ -6,7 +6,7 @@ import math
 import queue
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class TensorRTBackend:
         *,
         device: int = 0,
         max_graphs: int = 16,
+        checked_files: Container[str] | None = None,
     ) -> None:
         self.device = device
         self.lanes: list[Lane] = []
@@ -63,7 +64,7 @@ class TensorRTBackend:
         if self.gpu is not None:
             with self.gpu:
                 for entry in plans:
-                    plan = Plan(folder, entry, signature, self.gpu)
+                    plan = Plan(folder, entry, signature, self.gpu, checked_files)
                     self._homes.update({p: (plan, own) for own, p in enumerate(entry.profiles)})
 
     @property

@@ -73,6 +73,25 @@ def test_reformatted_manifest_and_missing_page_do_no_harm(folder):
     assert bridge.load(folder, BACKEND).report.passed("graph")
 
 
+def test_manifest_with_sorted_keys_is_refused_for_that(folder):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    with pytest.raises(bridge.BundleError, match="order of its keys"):
+        bridge.load(folder)
+
+
+def test_kernels_are_read_only_where_a_checksum_covers_them(folder):
+    manifest, report = bundle.checked(folder)
+    plan = manifest.plans[0]
+    (folder / plan.kernel_file).unlink(missing_ok=True)
+    bundle.seal(folder, manifest, report)
+    (folder / plan.kernel_file).write_bytes(b"left by another bundle")
+    assert plan.read_kernels(folder, bundle.checked(folder)[0].files) == b""
+
+    bundle.seal(folder, manifest, report)
+    assert plan.read_kernels(folder, bundle.checked(folder)[0].files) == b"left by another bundle"
+
+
 def test_later_format_is_refused(folder):
     (folder / "manifest.json").write_text('{"format_version": 2}')
     with pytest.raises(bridge.BundleError, match=r"format_version 2(.|\n)*Upgrade"):
