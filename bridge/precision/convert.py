@@ -38,6 +38,7 @@ def converted(fixed: Model, precision: str | None, kept: Collection[str] = ()) -
         return model
     dtype = DTYPES[precision]
     narrowed = data_nodes(model) - set(kept) if dtype != floats.FLOAT32 else set()
+    narrowed |= _transposed_weights(model, narrowed) - set(kept)
     if precision == "fp16":
         _saturate_masks(model, narrowed)
 
@@ -69,6 +70,20 @@ def kept_nodes(model: Model, kept: Mapping[str, str]) -> list[KeptNode]:
         if node.name in listed
         and any(t.dtype in query.FLOAT_TYPES for t in (*node.inputs, *node.outputs))
     ]
+
+
+def _transposed_weights(model: Model, narrowed: Collection[str]) -> set[str]:
+    """The Transposes that only narrowed layers read. A tied weight is then stored once."""
+    outputs = {tensor.name for graph in model.graphs() for tensor in graph.outputs}
+    return {
+        node.name
+        for node in model.nodes()
+        if node.op == "Transpose"
+        and _is_weight(weight := node.outputs[0])
+        and weight.name not in outputs
+        and weight.outputs
+        and all(reader.op in _WEIGHTED and reader.name in narrowed for reader in weight.outputs)
+    }
 
 
 def _saturate_masks(model: Model, narrowed: Collection[str]) -> None:

@@ -111,3 +111,37 @@ def test_fp32_widens_a_half_model_and_keeps_its_types():
     engine = convert(model, (x,), precision="fp32")
     assert weight_types(engine) == {(8, 8): onnx.TensorProto.FLOAT}
     assert_matches(engine, model, x)
+
+
+class Tied(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.table, self.head = nn.Embedding(5000, 64), nn.Linear(64, 5000, bias=False)
+        self.table.weight.data *= scale
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.table(ids).tanh())
+
+
+def stored_tables(engine):
+    graph = onnx.load(engine.path / "model.onnx").graph
+    return sorted(each.data_type for each in graph.initializer if 5000 in each.dims)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"), [("fp16", onnx.TensorProto.FLOAT16), ("bf16", onnx.TensorProto.BFLOAT16)]
+)
+def test_a_tied_weight_is_stored_once(name, stored):
+    model, ids = Tied(), torch.randint(5000, (2, 6))
+    engine = convert(model, (ids,), precision=name)
+
+    assert stored_tables(engine) == [stored]
+    assert_matches(engine, model, ids, tolerance=0.2)
+
+
+def test_a_tied_weight_keeps_float32_for_a_layer_that_needs_it():
+    engine = convert(Tied(scale=1000), (torch.randint(5000, (2, 6)),), precision="fp16")
+
+    assert "self.head" in kept_text(engine)
+    assert stored_tables(engine) == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
