@@ -8,7 +8,7 @@ import graph_fixes
 from graph_fixes import Model, query
 
 _PRODUCTS = frozenset(
-    {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul"}
+    {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 )
 # Operator -> its output that holds positions.
 _CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
@@ -25,6 +25,10 @@ def chooses_on_rounded_values(model: Model) -> bool:
             if positions is not None and (positions.outputs or positions in model.graph.outputs):
                 return True
     return False
+
+
+def has_products(model: Model) -> bool:
+    return any(node.op in _PRODUCTS for node in model.nodes())
 
 
 def with_tf32_weights(model: Model) -> Model:

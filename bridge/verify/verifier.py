@@ -163,6 +163,8 @@ class Verifier:
 
     def _widened(self, model: Model, engine: Engine, case: Case, tolerance: Tolerance) -> Tolerance:
         """Wider by as much as TF32 weights alone are seen to move this model's outputs."""
+        if not noise.has_products(model):
+            return tolerance
         share = self.share_used(noise.with_tf32_weights(model), engine.signature, case, tolerance)
         factor = min(_BEYOND_WEIGHTS * share, _WIDEST)
         if factor <= 1 or math.isinf(share):

@@ -4,6 +4,8 @@ import torch
 
 import bridge
 from bridge import metrics
+from bridge.export import Request, export
+from bridge.verify import Verifier
 from graph_fixes import rule
 from models import HAS_GPU, convert
 
@@ -78,6 +80,21 @@ def test_a_bundle_built_with_no_gpu_allows_for_tf32(tmp_path, offset, is_widened
 
     allowed = bridge.bundle.Manifest.read(tmp_path).tolerance.rtol
     assert (allowed > metrics.TOLERANCES["fp32"].rtol) == is_widened
+
+
+class Picking(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x)[0].argmax(-1)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
+def test_a_pick_after_any_recurrent_layer_may_tip(layer):
+    exported = export(Picking(layer(4, 8)), Request((torch.randn(5, 2, 4),)))
+    assert Verifier(exported, None, None).tolerance("fp32").outliers == 0.05
 
 
 def assigned(cache, places, keys):
