@@ -14,6 +14,9 @@ from graph_fixes import query
 from graph_fixes.model import Model
 
 FLOAT32 = np.dtype(np.float32)
+# As Python floats: NumPy would cast the other side of a comparison to float16.
+FLOAT16_SMALLEST = float(np.finfo(np.float16).smallest_normal)
+FLOAT16_LARGEST = float(np.finfo(np.float16).max)
 _CONVERTED = (*query.HALF_TYPES, FLOAT32)
 _SCHEMA_NAMES = dict(
     zip(_CONVERTED, ("tensor(float16)", "tensor(bfloat16)", "tensor(float)"), strict=True)

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from graph_fixes import Model, query
+from graph_fixes import Model, floats, query
 
 # Node name -> why it stays in float32.
 Kept = dict[str, str]
 
-# As Python floats: NumPy would cast the other side of a comparison to float16.
-_SMALLEST, _LARGEST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
 _MOVES = frozenset(
     "Cast Concat Expand Gather Identity Pad Reshape Slice Squeeze Tile Transpose Trilu "
     "Unsqueeze".split()
@@ -32,10 +30,10 @@ def hazards(model: Model, precision: str) -> Kept:
             kept.update(_named([square, *chain], "a norm written by hand"))
         # bfloat16 has the range of float32.
         for value in _numbers(node) if precision == "fp16" else ():
-            if 0 < abs(value) < _SMALLEST:
+            if 0 < abs(value) < floats.FLOAT16_SMALLEST:
                 chain = _downstream([node], lambda n: n.op in _AFTER_EPSILON)
                 kept.update(_named(chain, f"{value:.3g} is too small for float16"))
-            elif _LARGEST < -value < np.inf and node.op != "Clip":
+            elif floats.FLOAT16_LARGEST < -value < np.inf and node.op != "Clip":
                 chain = _downstream([node], lambda n: n.op in _CARRIES_MASK)
                 kept.update(_named(chain, f"a mask of {value:.3g} does not fit in float16"))
     return kept

@@ -21,8 +21,8 @@ from graph_fixes.pages import release_pages
 
 # Other inputs reach somewhat larger values than those that were measured.
 _HEADROOM = 4
-_HIGHEST = float(np.finfo(np.float16).max) / _HEADROOM
-_LOWEST = float(np.finfo(np.float16).smallest_normal) * _HEADROOM
+_HIGHEST = floats.FLOAT16_LARGEST / _HEADROOM
+_LOWEST = floats.FLOAT16_SMALLEST * _HEADROOM
 _READS_NO_VALUES = frozenset({"Shape", "Size"})
 
 

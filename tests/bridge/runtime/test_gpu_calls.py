@@ -145,6 +145,38 @@ for batch in [4, 48, *range(1, 13)]:
     engine(numpy.ones((batch, 16), numpy.float32))
 {ending}
 """
+    assert exit_status(script, folder) == 0
+
+
+def test_engines_come_and_go_while_another_is_called(folder):
+    script = """
+import itertools, sys, numpy, bridge
+from concurrent.futures import ThreadPoolExecutor
+
+def come_and_go():
+    for turn in range(40):
+        engine = bridge.load(sys.argv[1])
+        assert numpy.allclose(engine(x[:4]), expected[:4], atol=1e-2)
+        if turn % 2:
+            engine.close()
+
+steady = bridge.load(sys.argv[1], max_cuda_graphs=0)
+x = numpy.random.default_rng(0).random((40, 16), numpy.float32)
+expected = steady(x)
+with ThreadPoolExecutor(2) as pool:
+    others = [pool.submit(come_and_go) for _ in range(2)]
+    for batch in itertools.cycle(range(1, 41)):
+        assert numpy.allclose(steady(x[:batch]), expected[:batch], atol=1e-2)
+        if all(other.done() for other in others):
+            break
+for other in others:
+    other.result()
+"""
+    assert exit_status(script, folder) == 0
+
+
+def exit_status(script, folder):
     # The C library then spoils what is freed, so that a later use of it shows.
     environment = {**os.environ, "MALLOC_PERTURB_": "165"}
-    assert subprocess.run([sys.executable, "-c", script, folder], env=environment).returncode == 0
+    command = [sys.executable, "-c", script, folder]
+    return subprocess.run(command, env=environment, timeout=120).returncode
