@@ -109,7 +109,7 @@ class _Reader:
         if attr.type == _Kind.GRAPH:
             return self.graph(attr.value)
         if attr.type == _Kind.TENSOR:
-            return gs.Constant("", attr.value.numpy())
+            return gs.Constant("", _values(attr.value))
         if attr.type in _PLAIN_SCALARS:
             return attr.value
         return list(attr.value) if attr.type in _PLAIN_LISTS and attr.value else attr
@@ -124,7 +124,7 @@ class _Reader:
     @staticmethod
     def _new_tensor(value: ir.Value, name: str) -> gs.Tensor:
         if value.is_initializer() and value.const_value is not None:
-            return gs.Constant(name, np.asarray(value.const_value.numpy()))
+            return gs.Constant(name, _values(value.const_value))
         if value.type is None or value.dtype == ir.DataType.UNDEFINED:
             return gs.Variable(name)
         if not isinstance(value.type, ir.TensorType):
@@ -132,6 +132,11 @@ class _Reader:
             return gs.Variable(name, type=(value.type, value.shape))
         shape = None if value.shape is None else [_plain(dim) for dim in value.shape]
         return gs.Variable(name, value.type.dtype.numpy(), shape)
+
+
+def _values(tensor: ir.TensorProtocol) -> np.ndarray:
+    """ONNX takes strings as objects, and onnx-ir 1.0 gives them as bytes of a fixed width."""
+    return np.asarray(tensor.numpy(), object if tensor.dtype == ir.DataType.STRING else None)
 
 
 def _unique(name: str, taken: set[str]) -> str:

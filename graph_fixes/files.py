@@ -21,6 +21,10 @@ OLDEST_OPSET = 13
 _INLINE_BYTES = 1024
 # A protobuf holds 2 GiB, nodes included.
 _ONE_FILE_BYTES = 1800 << 20
+_MAKE_CONTAINERS = frozenset(
+    "Optional SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap "
+    "SplitToSequence".split()
+)
 
 Source = onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
@@ -46,6 +50,7 @@ def load(source: Source, *, trust_shapes: bool = False) -> Model:
     if not trust_shapes:
         _forget_shapes(source)
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(source)
+    _untype_containers(source)
     model = to_surgeon(source)
     for output, shape in zip(model.header.graph.outputs, declared, strict=True):
         output.shape = shape
@@ -126,3 +131,11 @@ def _forget_shapes(source: ir.Model) -> None:
     for node in ir.traversal.RecursiveGraphIterator(source.graph):
         for value in node.outputs:
             value.shape = None
+
+
+def _untype_containers(source: ir.Model) -> None:
+    """onnx-ir 1.0 gives a sequence or optional that it infers the type of the tensors inside."""
+    for node in ir.traversal.RecursiveGraphIterator(source.graph):
+        for value in node.outputs if node.op_type in _MAKE_CONTAINERS else ():
+            if isinstance(value.type, ir.TensorType):
+                value.type = value.shape = None

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -119,8 +118,8 @@ def test_inputs_that_do_not_fit(inputs, cause):
 
 
 def polygraphy(*words):
-    tool = Path(sys.executable).with_name("polygraphy")
-    return subprocess.run([sys.executable, tool, *words], capture_output=True, text=True)
+    tool = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
+    return subprocess.run([sys.executable, "-c", tool, *words], capture_output=True, text=True)
 
 
 def test_polygraphy_reads_our_files_and_we_read_its(tmp_path):
