@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import graph_fixes
 from bridge import bundle, cache, trt, tuning
 from bridge import precision as precisions
 from bridge.build import building
+from bridge.build.background import Background
 from bridge.diagnose.evidence import Evidence
 from bridge.errors import BuildError, VerificationError
 from bridge.export import Exported
@@ -65,6 +64,7 @@ class Candidates:
     options: Options
     stages: Stages
     evidence: Evidence
+    on_building: Callable[[], None] = lambda: None
 
     def best(self, precision: str | None) -> Candidate:
         if precision == "auto":
@@ -203,12 +203,16 @@ class Candidates:
 
         if is_large := _is_large(folder):
             require_range()
-        with building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans:
+        with (
+            Background[tuple[bundle.Manifest, Engine]](options.build_timeout) as opening,
+            building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans,
+        ):
+            opening.start(plans, opened)
+            self.on_building()
             require_range()
-            ready = _in_background(lambda: opened(plans()))
             if is_large:
                 with self.stages("build", "building the TensorRT engine"):
-                    ready.exception()
+                    opening.wait()
             if options.verify and not self.report.checks:
                 with self.stages("verify", "checking the graph on onnxruntime"):
                     fixed = self.fixed
@@ -216,7 +220,7 @@ class Candidates:
                         fixed.model, signature, fixed.target, self.passes, self.report
                     )
             with self.stages("build", "building the TensorRT engine"):
-                return ready.result()
+                return opening.result()
 
     def _check(
         self,
@@ -237,19 +241,3 @@ class Candidates:
 
 def _is_large(folder: Path) -> bool:
     return sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_BYTES
-
-
-def _in_background(
-    work: Callable[[], tuple[bundle.Manifest, Engine]],
-) -> Future[tuple[bundle.Manifest, Engine]]:
-    """Not an executor, whose shutdown would hold up Ctrl-C until the kernels are compiled."""
-    future: Future[tuple[bundle.Manifest, Engine]] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="onnx-bridge build").start()
-    return future

@@ -13,6 +13,7 @@ from typing import Any
 from bridge import bundle, cache, trt
 from bridge import precision as precisions
 from bridge.candidates import Candidates
+from bridge.collector import collector_paused
 from bridge.diagnose.evidence import Evidence
 from bridge.errors import UsageError
 from bridge.export import Request, export
@@ -60,7 +61,11 @@ def export_and_build(
         restored = entry.restore()
     if restored is not None:
         return _deliver(*restored, destination, options)
-    workspace, engine = _convert(model, request, make_inputs, precision, options, stages)
+    # The collector catches up once the builder is at work, where that costs no time.
+    with collector_paused() as resume:
+        workspace, engine = _convert(
+            model, request, make_inputs, precision, options, stages, on_building=resume
+        )
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
     return _deliver(workspace, engine, destination, options)
@@ -73,6 +78,7 @@ def _convert(
     precision: str | None,
     options: Options,
     stages: Stages,
+    on_building: Callable[[], None],
 ) -> tuple[cache.Workspace, Engine]:
     """A finished bundle in a working folder, and its engine."""
     passes = chosen_passes(options)
@@ -93,7 +99,7 @@ def _convert(
 
         # Precision, build and verify; more than once where a precision needs a search.
         candidates = Candidates(
-            exported, fixed, passes, verifier, report, options, stages, evidence
+            exported, fixed, passes, verifier, report, options, stages, evidence, on_building
         )
         best = candidates.best(precision)
 

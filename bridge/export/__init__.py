@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from bridge.collector import collector_paused
 from bridge.errors import UsageError
 from bridge.export.exported import Exported, Request
 
@@ -27,22 +25,10 @@ def export(model: Any, request: Request) -> Exported:
         from bridge.export.from_onnx import from_onnx
 
         return from_onnx(model, request)
-    with _collector_paused():
+    with collector_paused():
         from bridge.export.from_torch import from_torch
 
         return from_torch(model, request)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes millions of small objects, and walking them takes up to a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def existing_file(name: str | os.PathLike[str]) -> Path:
