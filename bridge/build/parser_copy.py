@@ -13,6 +13,7 @@ from bridge.build import (
     distinct_widths,
     open_attention,
     pointwise_convolutions,
+    shifted_chains,
     subtracted_products,
 )
 from bridge.build.short_chains import short_chains
@@ -42,6 +43,7 @@ def optional_rewrites(
 ) -> dict[str, Callable[[ir.Model], None]]:
     """In order, by the names that `skip_passes` takes."""
     return {
+        shifted_chains.NAME: shifted_chains.shifted_chains,
         open_attention.NAME: open_attention.open_attention,
         pointwise_convolutions.NAME: pointwise_convolutions.pointwise_convolutions,
         crowded_scatter.NAME: crowded_scatter.crowded_scatter,

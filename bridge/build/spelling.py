@@ -39,6 +39,9 @@ class Spelling:
         """Before the node, which stays."""
         self._node.prepend(self._made)
 
+    def insert_after(self) -> None:
+        self._node.append(self._made)
+
     def finish(self, result: ir.Value) -> None:
         node = self._node
         assert node.graph is not None
