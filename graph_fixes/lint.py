@@ -12,6 +12,7 @@ from graph_fixes.model import Model
 from graph_fixes.origin import Origin
 from graph_fixes.passes.attention_forms import is_fusable
 from graph_fixes.passes.branches import is_static_branching
+from graph_fixes.passes.counted_loop import misses_its_end
 from graph_fixes.sizes import sizes
 from graph_fixes.target import Target
 
@@ -131,6 +132,9 @@ def _objection(node: gs.Node, model: Model, target: Target) -> Objection | None:
     if node.op == "If" and not target.has_plugins and not is_static_branching(node, model.graph):
         why = "TensorRT-RTX cannot run a branch with dynamic shapes"
         return why, "give both branches results of one shape"
+    if node.op == "Loop" and misses_its_end(node, model, target):
+        why = "with dynamic shapes, TensorRT-RTX cannot stop this loop by counting"
+        return why, "write a for loop with no break, and mask the late steps with torch.where"
     return next(filter(None, (check(node, target) for check in _CHECKS)), None)
 
 

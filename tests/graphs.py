@@ -14,6 +14,10 @@ def parse(text, opset=18, **weights):
     """Each node gets a source line of its own: its position in the graph, from 1."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]>\n{text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
+    return with_lines(model)
+
+
+def with_lines(model):
     for line, node in enumerate(model.graph.node, start=1):
         onnx.helper.set_metadata_props(node, Origin("model.py", line).to_metadata())
     return model

@@ -7,6 +7,7 @@ from graph_fixes.passes.boolean_math import boolean_math
 from graph_fixes.passes.bounded_sizes import bounded_sizes
 from graph_fixes.passes.branches import branches
 from graph_fixes.passes.common_nodes import common_nodes
+from graph_fixes.passes.counted_loop import counted_loop
 from graph_fixes.passes.fold_constants import fold_constants
 from graph_fixes.passes.fold_patches import fold_patches
 from graph_fixes.passes.fourier import fourier
@@ -46,6 +47,7 @@ PASSES = (
     # Operators that TensorRT refuses or gets wrong, spelled with others.
     implied_axes,
     branches,
+    counted_loop,
     recurrent_layout,
     attention_forms,
     function_bodies,
