@@ -1,13 +1,14 @@
 """Seconds and peak host memory from a model on the GPU to the first answer of its engine.
 
-Each route runs alone in a new process, on the dynamic range: the stock route (unverified), ours
-with an empty cache (verified), and ours again. Memory is the peak resident size of the process,
-plus that of the builder's.
+Each route runs in a new process, on the dynamic range: the stock route (unverified), ours with an
+empty cache (verified), and ours again. The processes make their models side by side, and are then
+timed one at a time. Memory is the peak resident size of the process, plus that of the builder's.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import multiprocessing
 import os
 import resource
@@ -23,9 +24,19 @@ from contenders import Subject
 
 ROUTES = ("stock", "cold", "cached")
 
+_subject = functools.cache(Subject)
+
+
+def prepare(model: str, route: str, folder: str) -> None:
+    os.environ["ONNX_BRIDGE_CACHE"] = f"{folder}/{model}"
+    # The driver keeps compiled kernels too, and no route may inherit another's.
+    os.environ["CUDA_CACHE_PATH"] = f"{folder}/driver-{model}-{route}"
+    _subject(model)
+    torch.cuda.synchronize()
+
 
 def convert(model: str, route: str) -> tuple[float, float]:
-    subject = Subject(model)
+    subject = _subject(model)
     start = time.perf_counter()
     if route == "stock":
         stock, inputs = subject.stock()
@@ -46,20 +57,25 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
+    with tempfile.TemporaryDirectory() as folder:
+        measure(list(dict.fromkeys(arguments.models)), folder)
+
+
+def measure(models: list[str], folder: str) -> None:
+    context = multiprocessing.get_context("spawn")
+    pools = {(model, way): ProcessPoolExecutor(1, context) for model in models for way in ROUTES}
+    for prepared in [pool.submit(prepare, *key, folder) for key, pool in pools.items()]:
+        prepared.result()
     columns = ["Model", *ROUTES, "cold over stock", "cold over cached"]
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     ratios = []
-    for model in arguments.models:
+    for model in models:
         cells, times = [], []
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["ONNX_BRIDGE_CACHE"] = folder
-            for route in ROUTES:
-                # The driver keeps compiled kernels too, and no route may inherit another's.
-                os.environ["CUDA_CACHE_PATH"] = f"{folder}/driver-{route}"
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    seconds, gibibytes = pool.submit(convert, model, route).result()
-                cells.append(f"{seconds:.1f} s, {gibibytes:.1f} GiB")
-                times.append(seconds)
+        for route in ROUTES:
+            with pools[model, route] as pool:
+                seconds, gibibytes = pool.submit(convert, model, route).result()
+            cells.append(f"{seconds:.1f} s, {gibibytes:.1f} GiB")
+            times.append(seconds)
         stock, cold, cached = times
         ratios.append((cold / stock, cold / cached))
         cells += [f"{ratio:.2f}" for ratio in ratios[-1]]
