@@ -93,6 +93,8 @@ def _made_idle(loop: gs.Node, outside: Builder, target: Target) -> bool:
         if (count := _implied_count(loop, loop.attrs["body"].outputs[0], outside)) is None:
             return False
         loop.inputs[0] = count
+    if not query.scalar(loop.inputs[1]):  # Even the first step may be ruled out.
+        loop.inputs[0] = outside.op("Where", loop.inputs[1], loop.inputs[0], 0)
     _mask_late_steps(loop, outside.model)
     return True
 

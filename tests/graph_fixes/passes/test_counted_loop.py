@@ -22,6 +22,8 @@ def loop(head, condition, rows="n", term="term = Identity(x)"):
          int64 endless = {{{2**63 - 1}}}, bool yes = {{1}}, bool no = {{0}}> {{
         shape = Shape(x)
         count = Gather(shape, zero)
+        lowest = ReduceMin<keepdims = 0>(x)
+        is_low = Less(lowest, bound)
         y = Loop({head}, x) <body = b (int64 i, bool go, float[{rows}, 4] s)
             => (bool on, float[{rows}, 4] t) {{
             u = Tanh(s)
@@ -48,7 +50,7 @@ def test_a_counted_loop_runs_every_step(model):
 
 
 @pytest.mark.parametrize("condition", [BY_COUNT, BY_VALUES])
-@pytest.mark.parametrize("head", ["nine, yes", "count, yes", "nine, no"])
+@pytest.mark.parametrize("head", ["nine, yes", "count, yes", "nine, no", "nine, is_low"])
 def test_a_loop_that_may_break_ends_at_its_condition_or_its_count(head, condition):
     # The condition on values ends these at once, after a few steps, and never.
     feeds = [{"x": np.full((5, 4), value, np.float32)} for value in (1, 0.1, -1)]
