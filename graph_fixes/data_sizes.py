@@ -35,7 +35,7 @@ def is_source(node: gs.Node, from_data: Container[str]) -> bool:
 
 
 def reads_data(node: gs.Node, from_data: Container[str]) -> bool:
-    if node.op in ("Shape", "Size"):
+    if node.op in query.READS_NO_VALUES:
         return False
     # TensorRT computes shapes with short vectors of a fixed length alone.
     if node.op in query.RANDOM or (

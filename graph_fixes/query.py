@@ -30,6 +30,7 @@ BROADCASTING = frozenset(
     "LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor".split()
 )
 ELEMENTWISE = UNARY | BROADCASTING | {"Clip"}
+READS_NO_VALUES = frozenset({"Shape", "Size"})
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 )

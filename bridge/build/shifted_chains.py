@@ -14,14 +14,13 @@ import onnx_ir as ir
 
 from bridge.build.spelling import Spelling
 from graph_fixes import query
+from graph_fixes.support import MOST_AXES
 
 NAME = "shifted_chains"
 
 _SHIFTS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split"})
 _FUSED = query.ELEMENTWISE | _SHIFTS | {"Expand", "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
-_READS_NO_VALUES = frozenset({"Shape", "Size"})
 _MOST_DOUBLINGS = 3
-_MOST_AXES = 8
 
 
 def shifted_chains(model: ir.Model) -> None:
@@ -29,7 +28,7 @@ def shifted_chains(model: ir.Model) -> None:
     doublings = {value: 0 for graph in model.graphs() for value in graph.inputs}
     for node in list(model.graph.all_nodes()):
         before = [doublings[value] for value in node.inputs if value in doublings]
-        if not before or node.op_type in _READS_NO_VALUES:
+        if not before or node.op_type in query.READS_NO_VALUES:
             continue
         for value in node.outputs:
             count = max(before) if node.op_type in _FUSED else 0
@@ -47,7 +46,7 @@ def _is_read_at_several_places(value: ir.Value) -> bool:
 
 
 def _can_be_summed(value: ir.Value) -> bool:
-    return value.dtype is not None and value.shape is not None and value.shape.rank() < _MOST_AXES
+    return value.dtype is not None and value.shape is not None and value.shape.rank() < MOST_AXES
 
 
 def _end_kernel(value: ir.Value) -> ir.Value:

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 import graph_fixes
 from bridge.diagnose.tensor_files import Feed
-from graph_fixes import Model
+from graph_fixes import Model, query
 
 # TensorRT's shape tensors are no longer than this.
 _SHAPE_ELEMENTS = 64
@@ -46,7 +46,7 @@ def data_tensors(model: Model) -> set[str]:
     """Those that depend on the inputs' values, and not on weights and shapes alone."""
     data = {tensor.name for tensor in model.graph.inputs}
     for node in model.graph.nodes:
-        if node.op not in ("Shape", "Size") and not data.isdisjoint(reads(node)):
+        if node.op not in query.READS_NO_VALUES and not data.isdisjoint(reads(node)):
             data.update(tensor.name for tensor in node.outputs)
     return data
 

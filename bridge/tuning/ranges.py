@@ -23,7 +23,6 @@ from graph_fixes.pages import release_pages
 _HEADROOM = 4
 _HIGHEST = floats.FLOAT16_LARGEST / _HEADROOM
 _LOWEST = floats.FLOAT16_SMALLEST * _HEADROOM
-_READS_NO_VALUES = frozenset({"Shape", "Size"})
 
 
 def out_of_range(model: Model, signature: Signature, calls: Sequence[Sequence[np.ndarray]]) -> Kept:
@@ -40,7 +39,7 @@ def out_of_range(model: Model, signature: Signature, calls: Sequence[Sequence[np
             continue
         for node in (*tensor.inputs, *tensor.outputs):
             is_mask = node.op == "Attention" and query.operand(node, 3) is tensor
-            if not is_mask and node.op not in _READS_NO_VALUES:
+            if not is_mask and node.op not in query.READS_NO_VALUES:
                 reach = "reach" if peak > 1 else "stay below"
                 kept.setdefault(node.name, f"values {reach} {peak:.3g}")
     return kept

@@ -107,9 +107,10 @@ def _implied_count(loop: gs.Node, condition: gs.Tensor, outside: Builder) -> gs.
     if (less := query.producer(condition, "Less")) is None:
         return None
     body, (counter, limit) = loop.attrs["body"], less.inputs
-    inner = [*body.inputs, *(tensor for node in body.nodes for tensor in node.outputs)]
     step = query.producer(counter, "Add")
-    if not step or query.scalar(step.inputs[1]) != 1 or limit.dtype != np.int64 or limit in inner:
+    if not step or query.scalar(step.inputs[1]) != 1 or limit.dtype != np.int64:
+        return None
+    if limit not in query.captured(loop):
         return None
     for first, old, new in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=True):
         if new is counter and old is step.inputs[0]:
