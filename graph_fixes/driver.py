@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graph_fixes.files import OLDEST_OPSET
+import onnx
+
+from graph_fixes.files import OLDEST_OPSET, load, to_proto
 from graph_fixes.model import Model
 from graph_fixes.origin import Origin
 from graph_fixes.passes import PASSES
@@ -62,3 +65,17 @@ def run_passes(model: Model, target: Target, passes: Sequence[Pass] = PASSES) ->
         entry.count += len(changes)
         entry.origins = list(dict.fromkeys([*entry.origins, *filter(None, changes)]))
     return list(applied.values())
+
+
+def fix(
+    onnx_model: onnx.ModelProto | str | os.PathLike[str],
+    target: Target | None = None,
+    passes: Sequence[Pass] = PASSES,
+) -> onnx.ModelProto:
+    """A repaired copy of a model or file, with the same inputs, outputs and results.
+
+    For weights over 2 GB use `load`, `run_passes` and `save`.
+    """
+    model = load(onnx_model)
+    run_passes(model, target or Target(), passes)
+    return to_proto(model)

@@ -6,7 +6,7 @@ import onnx
 import bridge
 import graph_fixes
 import graphs
-from bridge.build.parser_copy import write_parser_copy
+from bridge.builder.parser_copy import write_parser_copy
 from bridge.export import boundary
 from bridge.fix import DEFAULT_DATA_SIZE
 from graph_fixes import Target

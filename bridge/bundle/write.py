@@ -49,7 +49,7 @@ def finish(folder: Path, manifest: Manifest, report: Report, cases: Sequence[Cas
 
 def seal(folder: Path, manifest: Manifest, report: Report) -> None:
     """Write the reports, and `manifest` with the checksums of all that `folder` now holds."""
-    from bridge.report_page import render
+    from bridge.report.page import render
 
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2))
     (folder / PAGE_FILE).write_text(render(report), encoding="utf-8")

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> Result:
     typed = shape_flags.read_one(args)
     from bridge import bundle
     from bridge.diagnose import bench
-    from bridge.diagnose.subjects import split_runtime
+    from bridge.diagnose.contenders import split_runtime
 
     path, runtime = split_runtime(args.bundle)
     inputs = bundle.Manifest.read(bundle.locate(path)).signature.inputs

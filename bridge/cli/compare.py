@@ -43,11 +43,11 @@ def run(args: argparse.Namespace) -> Result:
     from bridge.cli import models
     from bridge.diagnose import compare
 
-    subjects, sizes = models.sides(
+    contenders, sizes = models.sides(
         [*filter(None, [args.load_outputs]), *args.models], typed, options
     )
     result = compare(
-        *subjects,
+        *contenders,
         inputs=args.load_inputs,
         sizes=sizes,
         per_layer=args.per_layer,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import BridgeError, UsageError, summary
-from bridge.progress import quiet
+from bridge.report.progress import quiet
 from bridge.shapes import Range
 
 _BATCH = (1, 1, 8)

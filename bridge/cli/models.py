@@ -10,8 +10,9 @@ from typing import Any
 from bridge.cli import shape_flags
 from bridge.cli.shape_flags import TypedProfile
 from bridge.diagnose import calls, feeds, tensor_files
+from bridge.diagnose.contender import Contender
+from bridge.diagnose.contenders import OnnxFile, open_contenders
 from bridge.diagnose.graph import ONNXRUNTIME
-from bridge.diagnose.subjects import OnnxFile, Subject, open_subjects
 from bridge.errors import ProfileError, UsageError
 from bridge.export import existing_file
 from bridge.options import Options
@@ -54,7 +55,7 @@ def conversion(
 
 def sides(
     names: Sequence[str], typed: TypedProfile | None, options: Options
-) -> tuple[list[Subject], dict[str, Range] | None]:
+) -> tuple[list[Contender], dict[str, Range] | None]:
     """The arguments of `compare` and `reduce`: the models, and their sizes."""
     models: list[Any] = list(names)
     for index, name in enumerate(names):
@@ -62,12 +63,12 @@ def sides(
             from bridge.cli import torch_models
 
             models[index] = torch_models.for_comparison(name, *function.groups())
-    subjects = open_subjects(models, options)
+    contenders = open_contenders(models, options)
     if typed is None:
-        return subjects, None
-    if (main := calls.declaring(subjects)) is None:
+        return contenders, None
+    if (main := calls.declaring(contenders)) is None:
         raise UsageError("Shape flags need an ONNX file or a bundle; use --load-inputs here.")
-    return subjects, shape_flags.by_size(typed, {spec.name: spec.shape for spec in main.inputs})
+    return contenders, shape_flags.by_size(typed, {spec.name: spec.shape for spec in main.inputs})
 
 
 def _is_hugging_face(name: str, path: Path) -> bool:

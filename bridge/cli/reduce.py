@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> Result:
     from bridge.cli import models
     from bridge.diagnose import reduce
 
-    subjects, sizes = models.sides(args.models, typed, options)
+    contenders, sizes = models.sides(args.models, typed, options)
     result = reduce(
-        *subjects, output=args.output, inputs=args.load_inputs, sizes=sizes, options=options
+        *contenders, output=args.output, inputs=args.load_inputs, sizes=sizes, options=options
     )
     return Result(str(result), result.to_json())

@@ -55,7 +55,7 @@ def rebuild_bundle(
     The bundle is replaced, or written to `output_dir`, only if no check fails. Its old plans may
     be damaged or missing. Returns a report of this machine's checks.
     """
-    from bridge.build import building
+    from bridge.builder.plans import building
 
     options = options or Options()
     device = options.device or 0

@@ -11,8 +11,9 @@ import numpy as np
 
 from bridge import nesting, shapes
 from bridge.diagnose import feeds, tensor_files
+from bridge.diagnose.contender import Contender
+from bridge.diagnose.contenders import Bundle, OnnxFile, Saved
 from bridge.diagnose.graph import ONNXRUNTIME
-from bridge.diagnose.subjects import Bundle, OnnxFile, Saved, Subject
 from bridge.diagnose.tensor_files import Feed
 from bridge.errors import RunError, UsageError
 from bridge.options import Options
@@ -21,23 +22,23 @@ from bridge.signature import Signature
 from bridge.verify.inputs import resized
 
 
-def declaring(subjects: Sequence[Subject]) -> OnnxFile | Bundle | None:
+def declaring(contenders: Sequence[Contender]) -> OnnxFile | Bundle | None:
     """The side whose size names count: the first bundle, else the first ONNX file."""
-    found = [subject for subject in subjects if isinstance(subject, Bundle | OnnxFile)]
-    return min(found, key=lambda subject: isinstance(subject, OnnxFile), default=None)
+    found = [contender for contender in contenders if isinstance(contender, Bundle | OnnxFile)]
+    return min(found, key=lambda contender: isinstance(contender, OnnxFile), default=None)
 
 
 def choose_calls(
-    subjects: Sequence[Subject], inputs: Any, sizes: Mapping[str, Any] | None, notes: list[str]
+    contenders: Sequence[Contender], inputs: Any, sizes: Mapping[str, Any] | None, notes: list[str]
 ) -> list[Feed]:
     """Also gives each ONNX file the profile that `sizes` asks for."""
-    if all(isinstance(subject, Saved) for subject in subjects):
+    if all(isinstance(contender, Saved) for contender in contenders):
         return []
     given = None if inputs is None else _given(inputs)
-    if given is None and any(isinstance(subject, Saved) for subject in subjects):
+    if given is None and any(isinstance(contender, Saved) for contender in contenders):
         notes.append("No inputs were given, so the saved outputs may be those of other inputs.")
-    main = declaring(subjects)
-    examples = given or next(filter(None, (subject.examples() for subject in subjects)), [])
+    main = declaring(contenders)
+    examples = given or next(filter(None, (contender.examples() for contender in contenders)), [])
     if main is None:
         if not examples or sizes:
             raise UsageError("No side declares its inputs or sizes; give the inputs.")
@@ -51,9 +52,11 @@ def choose_calls(
     profile = feeds.profile_for(main.inputs, sizes or {}, defaults)
     if isinstance(main, OnnxFile) and not examples and len(sizes or {}) < len(profile.ranges):
         profile = workable_profile(main, sizes or {})
-    for subject in subjects:
-        if isinstance(subject, OnnxFile) and feeds.size_names(subject.inputs) == [*profile.ranges]:
-            subject.profiles = [profile]
+    for contender in contenders:
+        if isinstance(contender, OnnxFile) and feeds.size_names(contender.inputs) == [
+            *profile.ranges
+        ]:
+            contender.profiles = [profile]
     if given:
         return [_named(call, main) for call in given]
     if examples:
@@ -78,10 +81,10 @@ def workable_profile(file: OnnxFile, given: Mapping[str, Any]) -> shapes.Profile
     return profiles[0]
 
 
-def at_sizes(subject: OnnxFile | Bundle, example: Feed, sizes: shapes.Sizes) -> Feed:
+def at_sizes(contender: OnnxFile | Bundle, example: Feed, sizes: shapes.Sizes) -> Feed:
     """The example cut or tiled, so that ids and masks stay valid."""
-    example = subject.fitted(example)
-    signature = Signature((), {}, {}, (*subject.inputs,), (), nesting.Tree("tuple"))
+    example = contender.fitted(example)
+    signature = Signature((), {}, {}, (*contender.inputs,), (), nesting.Tree("tuple"))
     return dict(zip(example, resized(signature, list(example.values()), sizes), strict=True))
 
 

@@ -6,23 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from bridge import metrics
 from bridge.diagnose import tensor_files
 from bridge.diagnose.calls import choose_calls
+from bridge.diagnose.contenders import (
+    Contender,
+    Saved,
+    open_contenders,
+    with_counterpart,
+)
 from bridge.diagnose.differences import TensorDifference, ToleranceCompareFunc
 from bridge.diagnose.graph import TENSORRT
 from bridge.diagnose.locate import Location, locate, locate_against
 from bridge.diagnose.pair import Pair
-from bridge.diagnose.subjects import (
-    Saved,
-    Subject,
-    open_subjects,
-    with_counterpart,
-)
 from bridge.diagnose.tensor_files import Feed, PathLike
 from bridge.errors import UsageError
 from bridge.options import Options, Tolerance
 from bridge.report import table
+from bridge.verify import metrics
 
 
 @dataclass(frozen=True)
@@ -120,23 +120,23 @@ def compare(
     options = options or Options()
     if not models:
         raise UsageError("There is nothing to compare.")
-    subjects = open_subjects(models, options)
+    contenders = open_contenders(models, options)
     if not save_outputs:
-        subjects = with_counterpart(subjects, options)
-    read = [inputs, *(path for subject in subjects for path in subject.files())]
+        contenders = with_counterpart(contenders, options)
+    read = [inputs, *(path for contender in contenders for path in contender.files())]
     tensor_files.require_distinct([save_inputs, save_outputs], read)
     notes: list[str] = []
-    calls = choose_calls(subjects, inputs, sizes, notes)
+    calls = choose_calls(contenders, inputs, sizes, notes)
     if save_inputs:
         tensor_files.write_inputs(save_inputs, calls)
-    outputs = {subject.name: subject.run(calls) for subject in subjects}
+    outputs = {contender.name: contender.run(calls) for contender in contenders}
     if save_outputs:
         tensor_files.write_outputs(save_outputs, outputs)
     result = Comparison(list(outputs), calls, outputs, notes=notes)
-    if len(subjects) == 1:
-        notes.append(f"{subjects[0].name} was run, and compared with nothing.")
-    reference = subjects[0]
-    for other in subjects[1:]:
+    if len(contenders) == 1:
+        notes.append(f"{contenders[0].name} was run, and compared with nothing.")
+    reference = contenders[0]
+    for other in contenders[1:]:
         limit = tolerance or options.tolerance or default_tolerance(reference, other)
         matches = _matches(reference, other, outputs, limit)
         result.matches += matches
@@ -145,17 +145,19 @@ def compare(
     return result
 
 
-def default_tolerance(*subjects: Subject) -> Tolerance:
-    coarsest = max((subject.precision for subject in subjects), key=list(metrics.TOLERANCES).index)
-    runtimes = {subject.runtime for subject in subjects}
+def default_tolerance(*contenders: Contender) -> Tolerance:
+    coarsest = max(
+        (contender.precision for contender in contenders), key=list(metrics.TOLERANCES).index
+    )
+    runtimes = {contender.runtime for contender in contenders}
     if coarsest == "fp32" and runtimes.isdisjoint((TENSORRT, None)):
         return metrics.GRAPH_TOLERANCE
-    own = (subject.tolerance for subject in subjects if subject.precision == coarsest)
+    own = (contender.tolerance for contender in contenders if contender.precision == coarsest)
     return next(filter(None, own), metrics.TOLERANCES[coarsest])
 
 
 def _matches(
-    reference: Subject, other: Subject, outputs: Mapping[str, list[Feed]], tolerance: Tolerance
+    reference: Contender, other: Contender, outputs: Mapping[str, list[Feed]], tolerance: Tolerance
 ) -> list[Match]:
     right, found = outputs[reference.name], outputs[other.name]
     if len(right) != len(found):
@@ -176,8 +178,8 @@ def _matches(
 
 
 def _locate(
-    reference: Subject,
-    other: Subject,
+    reference: Contender,
+    other: Contender,
     calls: Sequence[Feed],
     matches: Sequence[Match],
     notes: list[str],

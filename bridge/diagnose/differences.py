@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from polygraphy.comparator.compare import BaseCompareFunc
 
-from bridge import metrics
 from bridge.options import Tolerance
 from bridge.runtime import arrays
+from bridge.verify import metrics
 
 
 @dataclass(frozen=True)

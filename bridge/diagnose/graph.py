@@ -11,8 +11,8 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import graph_fixes
 from bridge import cache
-from bridge.build import BuildJob
-from bridge.build.plans import BUILD_PASSES
+from bridge.builder.job import BuildJob
+from bridge.builder.plans import BUILD_PASSES
 from bridge.diagnose import pieces
 from bridge.diagnose.runners import FlatRunner
 from bridge.diagnose.tensor_files import Feed

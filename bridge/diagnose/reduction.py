@@ -12,10 +12,10 @@ from typing import Any
 from bridge.diagnose import pieces, reproducer
 from bridge.diagnose.calls import choose_calls
 from bridge.diagnose.comparison import default_tolerance
+from bridge.diagnose.contenders import open_contenders, with_counterpart
 from bridge.diagnose.graph import TENSORRT, Graph
 from bridge.diagnose.locate import first_exposed, lone_culprit
 from bridge.diagnose.pair import Pair, first_failing
-from bridge.diagnose.subjects import open_subjects, with_counterpart
 from bridge.diagnose.tensor_files import Feed, PathLike
 from bridge.errors import BridgeError, BuildError, Place, RunError, UsageError
 from bridge.options import Options, Tolerance
@@ -68,13 +68,13 @@ def reduce(
     reference. `output` is a folder, or the name of the .onnx file. The rest is as for `compare`.
     """
     options = options or Options()
-    subjects = open_subjects(models, options)
-    if len(subjects) not in (1, 2):
+    contenders = open_contenders(models, options)
+    if len(contenders) not in (1, 2):
         raise UsageError("reduce takes one model, or a reference and a model.")
-    reference, other = subjects = with_counterpart(subjects, options)
+    reference, other = contenders = with_counterpart(contenders, options)
     files = reproducer.files_for(output, [inputs, *reference.files(), *other.files()])
     tolerance = tolerance or options.tolerance or default_tolerance(reference, other)
-    for feed in choose_calls(subjects, inputs, sizes, []):
+    for feed in choose_calls(contenders, inputs, sizes, []):
         search = _Search(Pair(reference.graph(feed), other.graph(feed), tolerance))
         if search.failure:
             return search.reduce(files)

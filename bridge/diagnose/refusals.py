@@ -12,15 +12,16 @@ import numpy as np
 import graph_fixes
 from bridge import trt
 from bridge.diagnose import pieces
+from bridge.diagnose.contender import graph_feed
+from bridge.diagnose.contenders import graph_ranges
 from bridge.diagnose.graph import ONNXRUNTIME, TENSORRT, Graph
 from bridge.diagnose.repair import describe_passes
-from bridge.diagnose.subjects import graph_feed, graph_ranges
 from bridge.errors import BuildError, Place, RunError
 from bridge.export import Exported, Request, export
 from bridge.fix import chosen_passes, refusal, repair
 from bridge.options import Options
-from bridge.progress import Stages
 from bridge.report import PassRecord
+from bridge.report.progress import Stages
 from bridge.shapes import Profile
 from bridge.verify.inputs import resized
 from graph_fixes import Model, Target

@@ -15,8 +15,8 @@ from bridge import shapes
 from bridge.diagnose import feeds, tensor_files
 from bridge.diagnose.calls import choose_calls
 from bridge.diagnose.comparison import compare
+from bridge.diagnose.contenders import OnnxFile, Saved, graph_ranges
 from bridge.diagnose.graph import ONNXRUNTIME
-from bridge.diagnose.subjects import OnnxFile, Saved, graph_ranges
 from bridge.diagnose.tensor_files import Feed, PathLike
 from bridge.errors import (
     BridgeError,
@@ -29,7 +29,7 @@ from bridge.errors import (
 from bridge.export import existing_file, from_onnx
 from bridge.fix import chosen_passes, refusal
 from bridge.options import Options
-from bridge.report import NOT_RUN, PASSED, Check, PassRecord, SourceLine
+from bridge.report import NOT_RUN, PASSED, Check, PassRecord
 from graph_fixes import Finding, Model, Target, query, reading
 
 _LINES_SHOWN = 3
@@ -130,9 +130,7 @@ def _run_passes(model: Model, target: Target, options: Options) -> list[PassReco
             f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
             f'Options(skip_passes=["{error.name}"]) leaves it out.',
         ) from error
-    return [
-        PassRecord(a.name, a.count, [SourceLine(**asdict(o)) for o in a.origins]) for a in applied
-    ]
+    return [PassRecord(a.name, a.count, a.origins) for a in applied]
 
 
 def _operators(model: Model) -> collections.Counter[str]:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 import graph_fixes
 from bridge import trt
-from bridge.build.parser_copy import write_parser_copy
+from bridge.builder.parser_copy import write_parser_copy
 from bridge.diagnose import tensor_files
 from bridge.diagnose.graph import TENSORRT, Graph
 from bridge.diagnose.tensor_files import PathLike

@@ -16,8 +16,9 @@ import onnx_ir as ir
 from bridge import bundle, shapes
 from bridge.diagnose import feeds, layers
 from bridge.diagnose.calls import at_sizes, choose_calls
+from bridge.diagnose.contender import graph_feed
+from bridge.diagnose.contenders import Bundle
 from bridge.diagnose.graph import TENSORRT
-from bridge.diagnose.subjects import Bundle, graph_feed
 from bridge.errors import RunError, UsageError
 from bridge.options import Options
 from bridge.report import table
@@ -109,7 +110,7 @@ def bench(
     device: int = 0,
 ) -> Benchmark:
     """Time a bundle at `sizes`, by default the first profile's opt; or on the first of `inputs`."""
-    subject = Bundle(Path(path).expanduser(), backend, Options())
+    contender = Bundle(Path(path).expanduser(), backend, Options())
     if backend == TENSORRT and not cuda.device_count():
         raise RunError(
             "This machine has no NVIDIA GPU, so the TensorRT engine cannot be timed here.",
@@ -118,27 +119,27 @@ def bench(
     if not 0 <= seconds < float("inf") or top < 0:
         raise UsageError("The time and the number of lines must be zero or more.")
     if inputs is None:
-        opt = feeds.profile_for(subject.inputs, sizes or {}, subject.profiles[0].opt).opt
-        opt = subject.signature.with_ties(opt)
+        opt = feeds.profile_for(contender.inputs, sizes or {}, contender.profiles[0].opt).opt
+        opt = contender.signature.with_ties(opt)
         # Before arrays of that size are made.
-        subject.signature.choose_profile(opt, subject.profiles)
-        example = (subject.examples() or [feeds.random_feed(subject.inputs, opt)])[-1]
-        feed = at_sizes(subject, example, opt)
+        contender.signature.choose_profile(opt, contender.profiles)
+        example = (contender.examples() or [feeds.random_feed(contender.inputs, opt)])[-1]
+        feed = at_sizes(contender, example, opt)
     else:
-        feed = subject.fitted(choose_calls([subject], inputs, None, [])[0])
+        feed = contender.fitted(choose_calls([contender], inputs, None, [])[0])
     arrays = list(feed.values())
-    with bundle.load(subject.folder, backend, device=device) as engine:
+    with bundle.load(contender.folder, backend, device=device) as engine:
         found = engine.signature.sizes([array.shape for array in arrays])
         host = latency = _latency(lambda: engine.run(arrays), seconds)
-        own = graph_feed(feed, subject.inputs)
+        own = graph_feed(feed, contender.inputs)
         if backend == TENSORRT:
             profile = engine.signature.choose_profile(found, engine.profiles)
             call = layers.ResidentCall(engine, profile, list(own.values()))
             latency, times, memory = _latency(call, seconds), call.layer_times(), call.memory
-            plans = (subject.folder / plan.file for plan in subject.manifest.plans)
+            plans = (contender.folder / plan.file for plan in contender.manifest.plans)
             memory = {"plans": sum(plan.stat().st_size for plan in plans), **memory}
         else:
-            times, memory = layers.on_onnxruntime(subject.graph(feed)), layers.host_memory()
+            times, memory = layers.on_onnxruntime(contender.graph(feed)), layers.host_memory()
         items = arrays[0].shape[0] if arrays and arrays[0].ndim else 1
         return Benchmark(
             engine.report.model,
@@ -148,7 +149,7 @@ def bench(
             host if backend == TENSORRT else None,
             items * latency.calls_per_second,
             memory,
-            by_line(times, subject.folder / bundle.GRAPH_FILE)[:top],
+            by_line(times, contender.folder / bundle.GRAPH_FILE)[:top],
         )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
-from bridge.collector import collector_paused
 from bridge.errors import UsageError
+from bridge.export.collector import collector_paused
 from bridge.export.exported import Exported, Request
 
 __all__ = ["Exported", "Request", "existing_file", "export"]

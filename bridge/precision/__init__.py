@@ -9,14 +9,23 @@ from bridge.precision.convert import (
     precision_of,
 )
 from bridge.precision.hazards import Kept, hazards
+from bridge.precision.ranges import out_of_range
+from bridge.precision.search import by_error
+from bridge.precision.timing import latency
+
+HALF = ("fp16", "bf16")
 
 __all__ = [
+    "HALF",
     "PRECISIONS",
     "Kept",
+    "by_error",
     "converted",
     "data_nodes",
     "has_bfloat16",
     "hazards",
     "kept_nodes",
+    "latency",
+    "out_of_range",
     "precision_of",
 ]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 import graph_fixes
-from bridge.report import KeptNode, SourceLine
+from bridge.report import KeptNode
 from graph_fixes import Model, Origin, floats, query
 from graph_fixes.build import Builder
 
@@ -64,7 +63,7 @@ def kept_nodes(model: Model, kept: Mapping[str, str]) -> list[KeptNode]:
             node.name,
             node.op,
             kept[node.name],
-            SourceLine(**asdict(model.origins.get(node.name, Origin()))),
+            model.origins.get(node.name, Origin()),
         )
         for node in model.nodes()
         if node.name in listed

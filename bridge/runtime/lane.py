@@ -10,9 +10,9 @@ from cuda.bindings import driver
 from bridge.errors import CallError, RunError
 from bridge.runtime import cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.general import GeneralContexts
 from bridge.runtime.plan import Context, Shape
 from bridge.runtime.scratch import Scratch
+from bridge.runtime.shared_contexts import SharedContexts
 from bridge.runtime.work import Allocate, Work
 
 # Counts are halved after this many calls that found no graph, so that old habits fade.
@@ -63,7 +63,7 @@ class Lane:
         self._gpu = gpu
         self._max_graphs = max_graphs
         self._scratch = Scratch(gpu, scratch_size)
-        self._general: GeneralContexts = first._general if first else GeneralContexts(self._scratch)
+        self._shared: SharedContexts = first._shared if first else SharedContexts(self._scratch)
         self._sightings: collections.Counter[tuple[Shape, ...]] = collections.Counter()
         self._misses = 0
         self._staging: dict[int, cuda.Buffer] = {}
@@ -79,7 +79,7 @@ class Lane:
             try:
                 replay = self.replays.get(work.shapes) or self._new_replay(work, stream)
                 if replay is None:
-                    self._general.run(work, inputs, allocate, stream)
+                    self._shared.run(work, inputs, allocate, stream)
                 else:
                     replay.run(inputs, allocate, stream)
             except CallError:
@@ -109,8 +109,8 @@ class Lane:
         self.wait()
         self.replays.pop(work.shapes, None)
         work.plan.restore_kernels()
-        self._general.forget(work.plan)
-        self._general.run(work, inputs, allocate, stream)
+        self._shared.forget(work.plan)
+        self._shared.run(work, inputs, allocate, stream)
 
     def _new_replay(self, work: Work, stream: int) -> Replay | None:
         if not self._max_graphs:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bridge import metrics
 from bridge.errors import RunError
 from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, PASSED, Check
 from bridge.shapes import Sizes
+from bridge.verify import metrics
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 

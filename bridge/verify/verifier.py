@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bridge import metrics, precision, shapes
+from bridge import precision, shapes
 from bridge.errors import Place, RunError, VerificationError, summary
 from bridge.export import Exported
 from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, noise, points
+from bridge.verify import blame, inputs, metrics, noise, points
 from bridge.verify.cases import Case, Outcome, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from graph_fixes import Model, Pass, Target

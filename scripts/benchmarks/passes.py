@@ -10,7 +10,7 @@ import transformers
 import graph_fixes
 from bridge import shapes
 from bridge.export import Request, export
-from bridge.progress import quiet
+from bridge.report.progress import quiet
 
 BATCH_SEQ = {0: "batch", 1: "seq"}
 

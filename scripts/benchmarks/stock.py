@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bridge import trt
-from bridge.progress import quiet
+from bridge.report.progress import quiet
 
 Axes = Sequence[Mapping[int, str]]
 Ranges = Mapping[str, tuple[int, int, int]]

@@ -2,14 +2,15 @@ import shutil
 
 import pytest
 
-from bridge.report import Check, KeptNode, PassRecord, Report, SourceLine
-from bridge.report_page import render
+from bridge.report import Check, KeptNode, PassRecord, Report
+from bridge.report.page import render
+from graph_fixes import Origin
 
 MARKUP = '"></title></svg><img src=x onerror="window.ran=1"><script>window.ran=1</script>{{ 1 }}'
 
 
 def report_of(name="Net", status="passed"):
-    line = SourceLine(f"{name}.py", 12, f"y = {name}(x)", f"encoder.{name}")
+    line = Origin(f"{name}.py", 12, f"y = {name}(x)", f"encoder.{name}")
     return Report(
         name,
         precision="fp16",

@@ -10,7 +10,8 @@ import graph_fixes
 import graphs
 import models
 import planted
-from bridge.diagnose import evidence, reduce
+from bridge.diagnose import reduce
+from bridge.pipeline import evidence
 
 
 def assert_shows_failure(script):

@@ -9,7 +9,7 @@ import torch
 import bridge
 from bridge import cache
 from bridge.export import Request
-from bridge.reuse import Entry, store
+from bridge.pipeline.reuse import Entry, store
 from models import Lambda, assert_matches, convert
 
 SCALE = 2.0
@@ -110,7 +110,7 @@ def test_a_language_model_has_one_key_in_every_process():
     script = """
 import torch, transformers, bridge
 from bridge.export import Request
-from bridge.reuse import Entry
+from bridge.pipeline.reuse import Entry
 torch.manual_seed(0)
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, vocab_size=50))
 print(Entry(model, Request((torch.ones(1, 4, dtype=torch.long),)), None, bridge.Options())._key())

@@ -3,9 +3,8 @@ import pytest
 import torch
 
 import bridge
-from bridge import metrics
 from bridge.export import Request, export
-from bridge.verify import Verifier
+from bridge.verify import Verifier, metrics
 from graph_fixes import rule
 from models import HAS_GPU, convert
 

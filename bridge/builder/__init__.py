@@ -1,0 +1,1 @@
+"""From the final ONNX file to TensorRT plans, in child processes. `plans` is the way in."""

@@ -1,0 +1,165 @@
+"""Starts the builder's process, and turns what it reports into a plan or a BuildError."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bridge import trt
+from bridge.builder.parser_copy import write_parser_copy
+from bridge.errors import BuildError, Place, summary
+from bridge.options import Options
+from bridge.runtime import PlanFile
+from bridge.shapes import Profile
+from bridge.signature import Signature
+from graph_fixes import Origin
+
+# The parser wraps its reason in the node's index, name and operator, and its own source position.
+_PARSER_PREAMBLE = re.compile(r"^.*?\(\w+\): \w+: ")
+_WHOLE_LOG = "Options(verbose=True) shows TensorRT's whole log."
+
+
+class BuildJob:
+    """Runs from construction until `result()`, so that the caller can verify meanwhile.
+
+    A crash or hang inside TensorRT ends the child alone. Leaving the `with` block stops it.
+    """
+
+    def __init__(
+        self,
+        graph: Path,
+        plan: Path,
+        signature: Signature,
+        profiles: Mapping[int, Profile],
+        options: Options,
+    ) -> None:
+        """`profiles` are those that the plan is to hold, by their index in the engine."""
+        library = trt.library(trt.choose(options.library))
+        self._entry = PlanFile(plan.name, library.name, library.version, tuple(profiles))
+        # Beside the graph, because the parser looks for the weights there.
+        self._parser_copy = graph.with_name(f"{plan.stem}.parser.onnx")
+        self._outcome, self._log = plan.with_suffix(".outcome"), plan.with_suffix(".log")
+        self._timeout = options.build_timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        request = {
+            "library": library.name,
+            "graph": str(self._parser_copy.absolute()),
+            "plan": str(plan.absolute()),
+            "outcome": str(self._outcome.absolute()),
+            "profiles": [signature.input_ranges(profile) for profile in profiles.values()],
+            "target_gpu": options.target_gpu,
+            "device": options.device or 0,
+            "verbose": options.verbose,
+        }
+        pins = [
+            {name: opt for name, (_, opt, _) in signature.input_ranges(profile).items()}
+            for profile in profiles.values()
+            if profile.volume == 1
+        ]
+        try:
+            self._origins = write_parser_copy(graph, self._parser_copy, options.skip_passes, pins)
+            self._start(request)
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, OSError):
+                raise BuildError(f"TensorRT's builder could not start. {summary(error)}") from error
+            raise
+        self._deadline = time.monotonic() + self._timeout
+
+    def result(self) -> PlanFile:
+        assert self._process is not None
+        try:
+            status = self._process.wait(max(self._deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            raise BuildError(
+                f"TensorRT's builder did not finish within {self._timeout:g} seconds.",
+                "If it was slow and not stuck, allow more with Options(build_timeout=...). "
+                + _WHOLE_LOG,
+            ) from None
+        # Where the user's program ignores SIGCHLD, every status reads as 0.
+        if status or not self._outcome.exists():
+            raise self._crash(status)
+        outcome = json.loads(self._outcome.read_text())
+        if outcome["problems"]:
+            raise self._error(outcome["stage"], outcome["problems"])
+        return self._entry
+
+    def __enter__(self) -> BuildJob:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process is not None:
+            with self._process:
+                self._process.kill()
+        for path in (self._parser_copy, self._outcome, self._log):
+            path.unlink(missing_ok=True)
+
+    def _start(self, request: Mapping[str, Any]) -> None:
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "bridge.builder.child"],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=None if request["verbose"] else log,
+                stderr=None if request["verbose"] else log,
+                cwd=self._parser_copy.parent,
+                env={**os.environ, "PYTHONPATH": search_path},
+            )
+        assert self._process.stdin is not None
+        # A child that has died already is reported by `result`.
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(f"{json.dumps(request)}\n".encode())
+
+    def _crash(self, status: int) -> BuildError:
+        how = (
+            f"{signal.strsignal(-status)} (signal {-status})" if status < 0 else f"status {status}"
+        )
+        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+        killed = "The system kills a process in this way when memory runs out. "
+        return BuildError(
+            "\n".join([f"TensorRT's builder crashed: {how}.", *last_lines]),
+            (killed if status == -signal.SIGKILL else "") + _WHOLE_LOG,
+        )
+
+    def _error(self, stage: str, problems: Sequence[Mapping[str, Any]]) -> BuildError:
+        if stage == "disk":
+            return BuildError(
+                f"The plan could not be written to {self._outcome.parent}. {problems[0]['text']}",
+                "Free some space, or point ONNX_BRIDGE_CACHE to a larger disk.",
+            )
+        places = []
+        for problem in problems:
+            why = " ".join(_PARSER_PREAMBLE.sub("", problem["text"]).split())[:400]
+            origins = (
+                [self._origins[problem["node"]]]
+                if problem["node"] in self._origins
+                else self._named_in(problem["text"])
+            )
+            places += [Place(origin, why) for origin in origins] or [Place(None, why)]
+        return BuildError(
+            f"TensorRT's {stage} refused the graph.",
+            f"Rewrite the lines above with other operators. {_WHOLE_LOG}",
+            places,
+        )
+
+    def _named_in(self, text: str) -> list[Origin]:
+        """The builder has no field for the node at fault, but its text names layers and tensors."""
+        words = re.findall(r"[\w./:]*\w", text)
+        return list(
+            dict.fromkeys(
+                self._origins[word]
+                for word in words
+                if word in self._origins and not word.isalpha()
+            )
+        )[:2]

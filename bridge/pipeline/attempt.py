@@ -1,0 +1,169 @@
+"""From the fixed graph to a checked engine, at one precision."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import graph_fixes
+from bridge import bundle, cache, trt
+from bridge import precision as precisions
+from bridge.builder.background import Background
+from bridge.builder.plans import building
+from bridge.export import Exported
+from bridge.fix import Fixed
+from bridge.options import Options, Tolerance
+from bridge.pipeline.evidence import Evidence
+from bridge.precision import Kept
+from bridge.report import Report
+from bridge.report.progress import Stages
+from bridge.runtime import Engine, PlanFile, cuda
+from bridge.verify import Verifier
+from graph_fixes import Model, Pass
+from graph_fixes.pages import release_pages
+
+# Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
+_LARGE_BYTES = 2**29
+
+
+class OutOfRangeError(Exception):
+    """Most models fit float16's range, so the build starts before that is known. This one won't."""
+
+
+@dataclass
+class Candidate:
+    """An engine that passed its checks, in a folder that lacks only the bundle's papers."""
+
+    workspace: cache.Workspace
+    manifest: bundle.Manifest
+    engine: Engine
+
+    def discard(self) -> None:
+        self.engine.close()
+        self.workspace.remove()
+
+
+@dataclass
+class Attempts:
+    exported: Exported
+    fixed: Fixed
+    passes: Sequence[Pass]
+    verifier: Verifier
+    # What is true of every candidate.
+    report: Report
+    options: Options
+    stages: Stages
+    evidence: Evidence
+    on_building: Callable[[], None] = lambda: None
+
+    @functools.cached_property
+    def out_of_range(self) -> Kept:
+        fixed = self.fixed
+        with self.stages("precision", "measuring the ranges of values"):
+            return precisions.out_of_range(fixed.model, fixed.signature, [self.exported.example])
+
+    def _require_range(self, precision: str | None, kept: Kept) -> None:
+        if precision == "fp16" and self.out_of_range.keys() - kept.keys():
+            raise OutOfRangeError
+
+    def candidate(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> Candidate:
+        workspace = cache.Workspace()
+        with contextlib.ExitStack() as on_failure:
+            folder = on_failure.enter_context(workspace)
+            with self.stages("precision", "converting the precision"), bundle.write.writing(folder):
+                final = precisions.converted(self.fixed.model, precision, kept)
+                graph_fixes.save(final, folder / bundle.GRAPH_FILE)
+                # From here on the weights are the file's pages, and not a second copy in memory.
+                final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
+                release_pages(self.fixed.model)
+                if _is_large(folder):
+                    gc.collect()  # A graph is a cycle, and the converted one holds its weights.
+            self.evidence.final = final
+            manifest, engine = self._build(
+                folder, final, tolerance, lambda: self._require_range(precision, kept)
+            )
+            on_failure.callback(engine.close)
+            engine.report = replace(
+                self.report,
+                precision=precisions.precision_of(final),
+                kept_float32=precisions.kept_nodes(self.fixed.model, kept),
+                checks=list(self.report.checks),
+                notes=list(self.report.notes),
+            )
+            if self.options.verify:
+                held_to = self._check(
+                    engine, final, tolerance, folder, was_converted=precision in precisions.HALF
+                )
+                manifest = replace(manifest, tolerance=held_to)
+            on_failure.pop_all()
+        return Candidate(workspace, manifest, engine)
+
+    def _build(
+        self, folder: Path, final: Model, tolerance: Tolerance, require_range: Callable[[], None]
+    ) -> tuple[bundle.Manifest, Engine]:
+        """Ranges are measured and the graph is checked meanwhile, which needs the CPU alone."""
+        options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
+        device = options.device or 0
+        manifest = bundle.Manifest(
+            signature,
+            tuple(profiles),
+            (),
+            precisions.has_bfloat16(final),
+            target_gpu=bundle.gpu_target(trt.choose(options.library), options.target_gpu, device),
+            tolerance=tolerance,
+            skip_passes=tuple(options.skip_passes),
+        )
+
+        def opened(plans: tuple[PlanFile, ...]) -> tuple[bundle.Manifest, Engine]:
+            whole = replace(manifest, plans=plans)
+            limit = options.max_cuda_graphs
+            engine = bundle.open_engine(
+                folder, whole, self.report, device=device, max_cuda_graphs=limit
+            )
+            engine.backend.compile_kernels()
+            return whole, engine
+
+        if is_large := _is_large(folder):
+            require_range()
+        with (
+            Background[tuple[bundle.Manifest, Engine]](options.build_timeout) as opening,
+            building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans,
+        ):
+            opening.start(plans, opened)
+            self.on_building()
+            require_range()
+            if is_large:
+                with self.stages("build", "building the TensorRT engine"):
+                    opening.wait()
+            if options.verify and not self.report.checks:
+                with self.stages("verify", "checking the graph on onnxruntime"):
+                    fixed = self.fixed
+                    self.verifier.check_graph(
+                        fixed.model, signature, fixed.target, self.passes, self.report
+                    )
+            with self.stages("build", "building the TensorRT engine"):
+                return opening.result()
+
+    def _check(
+        self,
+        engine: Engine,
+        final: Model,
+        tolerance: Tolerance,
+        folder: Path,
+        *,
+        was_converted: bool,
+    ) -> Tolerance:
+        with self.stages("verify", "checking the engine"):
+            if was_converted and not cuda.device_count():
+                self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
+            return self.verifier.check_engine(
+                engine, final, tolerance, was_converted=was_converted, is_large=_is_large(folder)
+            )
+
+
+def _is_large(folder: Path) -> bool:
+    return sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_BYTES

@@ -1,5 +1,0 @@
-"""The cache of finished bundles, under a key of everything that decides them."""
-
-from bridge.reuse.entry import Entry
-
-__all__ = ["Entry"]

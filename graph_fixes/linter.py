@@ -1,0 +1,157 @@
+"""Finds what TensorRT will refuse, all of it at once, without TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_graphsurgeon as gs
+
+from graph_fixes import bounds, data_sizes, query, support
+from graph_fixes.model import Model
+from graph_fixes.origin import Origin
+from graph_fixes.passes.lower.attention_forms import is_fusable
+from graph_fixes.passes.workarounds.branches import is_static_branching
+from graph_fixes.passes.workarounds.counted_loop import misses_its_end
+from graph_fixes.sizes import sizes
+from graph_fixes.target import Target
+
+# Why a node is refused, and what to write instead.
+Objection = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str
+    op: str
+    origin: Origin | None
+    why: str
+    advice: str
+
+
+_MASK_IT = "keep the tensor's shape and mask it, with torch.where or masked_fill"
+_DATA_DEPENDENT = ("the size of its result depends on the data", _MASK_IT)
+_OUTSIDE = "write it with other tensor operators, or compute it outside the engine"
+# What to write in place of an operator, by a word in its name.
+_ADVICE = {
+    "NonMaxSuppression": "return boxes and scores, and suppress afterwards",
+    "Sequence": "use a list of a fixed length, or one stacked tensor",
+    "Optional": "convert the model once with the argument and once without",
+    "String": "prepare text outside the engine, and pass ids",
+    "Bernoulli": "draw the random numbers outside, and pass them in",
+    "Multinomial": "return the probabilities, and sample outside the engine",
+    "Integer": "convert the float model",
+    "QLinear": "convert the float model, or one quantized with QuantizeLinear and DequantizeLinear",
+    "RoiAlign": "sample the boxes with F.grid_sample",
+    "DeformConv": "sample with F.grid_sample, then apply a 1 x 1 convolution",
+}
+
+
+def _operator(node: gs.Node, target: Target) -> Objection | None:
+    if not query.is_standard(node):
+        why = f"it is an operator of {node.domain}, and TensorRT-RTX takes no plugins"
+        return None if target.has_plugins else (why, "export it with standard ONNX operators")
+    is_plugin = target.has_plugins and node.op in support.PLUGIN_OPERATORS
+    if node.op in support.OPERATORS or is_plugin:
+        return None
+    advice = next((advice for word, advice in _ADVICE.items() if word in node.op), None)
+    if node.op in data_sizes.ALWAYS:
+        return _DATA_DEPENDENT[0], advice or _MASK_IT
+    return "TensorRT has no such operator", advice or _OUTSIDE
+
+
+def _tensors(node: gs.Node, target: Target) -> Objection | None:
+    for tensor in (*query.operands(node), *node.outputs):
+        if tensor.dtype is not None and tensor.dtype.kind in "OSUc":
+            return "TensorRT has no strings or complex numbers", "pass real numbers"
+        if (query.rank(tensor) or 0) > support.MOST_AXES:
+            why = f"it has {len(tensor.shape)} axes, and TensorRT takes {support.MOST_AXES}"
+            return why, "merge axes that stay together, with reshape"
+    return None
+
+
+def _long_topk(node: gs.Node, target: Target) -> Objection | None:
+    k = sizes(node.inputs[1]) if node.op == "TopK" else None
+    if k is None or (bounds.largest(k[0], target) or 0) <= target.topk_limit:
+        return None
+    longest = bounds.longest(node.inputs[0], node.attrs.get("axis", -1), target)
+    if longest is not None and longest <= target.topk_limit:
+        return None
+    return f"TensorRT's TopK stops at k = {target.topk_limit}", "take fewer elements"
+
+
+def _form(node: gs.Node, target: Target) -> Objection | None:
+    """Attributes and inputs that TensorRT does not take, of operators that it has."""
+    op, attrs, first = node.op, node.attrs, next(iter(node.inputs), gs.Variable.empty())
+    if op.startswith("Scatter") and attrs.get("reduction", "none") != "none":
+        return "TensorRT's scatter has no reductions", "sum or compare with a one-hot mask"
+    if op == "GridSample" and query.rank(first) not in (None, 4):
+        return "TensorRT samples images alone", 'use mode "bilinear" or "nearest"'
+    if (
+        op == "Squeeze"
+        and query.operand(node, 1) is None
+        and not query.is_static(first.shape or ())
+    ):
+        return "the number of axes of its result may vary", "name the axes, as in squeeze(1)"
+    if op == "Attention" and not is_fusable(node):
+        return "TensorRT's attention lacks this form", "write it with matmul and softmax"
+    if op in ("LSTM", "GRU", "RNN") and (attrs.get("layout") or attrs.get("input_forget")):
+        return "TensorRT ignores layout=1 and lacks input_forget", "use a plain time-major layer"
+    if op.endswith("Pool") and any(step != 1 for step in attrs.get("dilations", ())):
+        return "TensorRT's pooling has no dilation", "pool slices taken with a step"
+    if op == "MaxPool" and any(not tensor.is_empty() for tensor in node.outputs[1:]):
+        return "TensorRT's pooling gives no indices", "use F.unfold and max"
+    if op == "LpPool" and attrs.get("p", 2) not in (1, 2):
+        return "TensorRT takes p = 1 or 2", "raise to the power, use avg_pool, and take the root"
+    if op == "Resize":
+        return _resize(attrs)
+    if op in ("QuantizeLinear", "DequantizeLinear"):
+        zero = query.constant(query.operand(node, 2))
+        if zero is not None and (zero.dtype.kind == "u" or zero.astype(float).any()):
+            return "TensorRT's quantization is symmetric and signed", "quantize to symmetric int8"
+    return None
+
+
+def _resize(attrs: dict[str, object]) -> Objection | None:
+    if attrs.get("antialias"):
+        return "TensorRT's Resize does not antialias", "convert from PyTorch, or pool first"
+    coordinates = attrs.get("coordinate_transformation_mode", "half_pixel")
+    if coordinates not in support.RESIZE_COORDINATES:
+        return f"TensorRT's Resize lacks {coordinates}", "use half_pixel or align_corners"
+    if attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return "TensorRT's Resize keeps no aspect ratio", "give both sizes"
+    return None
+
+
+_CHECKS: tuple[Callable[[gs.Node, Target], Objection | None], ...] = (_tensors, _long_topk, _form)
+
+
+def _objection(node: gs.Node, model: Model, target: Target) -> Objection | None:
+    if (objection := _operator(node, target)) or not query.is_standard(node):
+        return objection
+    if node.op == "If" and not target.has_plugins and not is_static_branching(node, model.graph):
+        why = "TensorRT-RTX cannot run a branch with dynamic shapes"
+        return why, "give both branches results of one shape"
+    if node.op == "Loop" and misses_its_end(node, model, target):
+        why = "with dynamic shapes, TensorRT-RTX cannot stop this loop by counting"
+        return why, "write a for loop with no break, and mask the late steps with torch.where"
+    return next(filter(None, (check(node, target) for check in _CHECKS)), None)
+
+
+def lint(model: Model, target: Target) -> list[Finding]:
+    findings, sources = [], {node.name for node in data_sizes.sources(model)}
+    for node in model.nodes():
+        objection = _objection(node, model, target)
+        if model.blockers and node.name not in model.blockers and node.name in sources:
+            continue  # It would be padded but for the blockers, which are what must change.
+        if objection is None and node.name in model.blockers:
+            why = f"it meets a size that depends on the data, and {model.blockers[node.name]}"
+            objection = why, _MASK_IT
+        elif objection is None and node.name in sources:
+            objection = _DATA_DEPENDENT
+        if objection:
+            why, advice = objection
+            if node.name in model.declined:
+                why = f"{why}, and {model.declined[node.name]}"
+            findings.append(Finding(node.name, node.op, model.origins.get(node.name), why, advice))
+    return findings

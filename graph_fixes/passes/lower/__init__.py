@@ -1,0 +1,1 @@
+"""Passes that spell what TensorRT has no form for with operators that it has."""
