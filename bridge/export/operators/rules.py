@@ -11,9 +11,6 @@ import torch
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 
-aten = torch.ops.aten
-prims = torch.ops.prims
-
 
 class UnsupportedError(Exception):
     """Raised by a rule, for a call that no ONNX graph of ours can compute."""
@@ -22,6 +19,37 @@ class UnsupportedError(Exception):
         super().__init__(why)
         self.why = why
         self.advice = advice
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for an operator that this release of torch lacks. Its rules are left out."""
+
+    name: str
+
+    def __getattr__(self, overload: str) -> Absent:
+        return Absent(f"{self.name}.{overload}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(
+            f"its rule needs {self.name}, which torch {torch.__version__} lacks",
+            "use a release of torch that has it",
+        )
+
+
+class _Operators:
+    """A namespace of torch.ops, in which a name that torch has dropped is `Absent`."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(torch.ops, self._namespace)
+        return getattr(own, name, Absent(f"{self._namespace}.{name}"))
+
+
+aten = _Operators("aten")
+prims = _Operators("prims")
 
 
 @dataclass
@@ -36,7 +64,7 @@ class Rules:
     distrusted: set[Any] = field(default_factory=set)
 
     def distrusts(self, *operators: Any) -> None:
-        self.distrusted.update(operators)
+        self.distrusted.update(_present(operators))
 
     def decomposes(self, *operators: Any) -> Callable[[_R], _R]:
         return _adding_to(self.decompositions, operators)
@@ -45,9 +73,13 @@ class Rules:
         return _adding_to(self.interceptions, functions)
 
 
+def _present(keys: tuple[Any, ...]) -> list[Any]:
+    return [key for key in keys if not isinstance(key, Absent)]
+
+
 def _adding_to(table: dict[Any, Rule], keys: tuple[Any, ...]) -> Callable[[_R], _R]:
     def add(rule: _R) -> _R:
-        table.update(dict.fromkeys(keys, rule))
+        table.update(dict.fromkeys(_present(keys), rule))
         return rule
 
     return add
