@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+import numbers
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bridge.errors import UsageError
 
@@ -16,7 +20,7 @@ LIBRARIES = ("tensorrt", "tensorrt_rtx")
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
+    if value not in list(choices):
         raise UsageError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
 
 
@@ -37,6 +41,8 @@ class Tolerance:
 
     def __post_init__(self) -> None:
         limits = (self.rtol, self.atol, self.overall or 0.0, self.outliers)
+        if not all(map(_is_number, limits)):
+            raise UsageError(f"{self} needs numbers as its limits.")
         if not all(limit >= 0 for limit in limits) or self.outliers >= 1:
             raise UsageError(f"{self} needs limits of zero or more, and outliers below 1.")
 
@@ -48,7 +54,7 @@ class Options:
     verify: bool = True
     # What the returned engine runs on. The plan is built either way.
     backend: str = "tensorrt"
-    # None takes TensorRT 10 or 11 where installed, and else TensorRT-RTX.
+    # None takes TensorRT 10 or 11 where that can build, and else TensorRT-RTX.
     library: str | None = None
     # A compute capability for TensorRT-RTX to build for, such as "sm89". None suits many.
     target_gpu: str | None = None
@@ -58,7 +64,7 @@ class Options:
     max_cuda_graphs: int = 16
     # The most entries of a result whose size depends on the data, where no profile bounds it.
     max_data_size: int | None = None
-    # Seconds after which TensorRT's builder is taken to hang.
+    # Seconds after which TensorRT's builder is taken to hang. None waits for ever.
     build_timeout: float = 3600.0
     # Reuse the result of an earlier conversion of the same model.
     cache: bool = True
@@ -67,13 +73,74 @@ class Options:
     extra_passes: Sequence[Pass] = ()
     # Show the logs and warnings of torch, onnxruntime and TensorRT.
     verbose: bool = False
+    # Shared libraries of plugins, for TensorRT 10 and 11. The bundle keeps a copy.
+    plugins: Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, BACKENDS)
         require_choice("library", self.library, (None, *LIBRARIES))
         if not isinstance(self.tolerance, Tolerance | None):
             raise UsageError("tolerance must be a bridge.Tolerance, such as Tolerance(rtol=1e-2).")
-        if not self.build_timeout > 0:
-            raise UsageError(f"build_timeout is {self.build_timeout}; it must be above 0 seconds.")
-        if isinstance(self.skip_passes, str):
-            object.__setattr__(self, "skip_passes", (self.skip_passes,))
+        for name, value in self._tidied().items():
+            object.__setattr__(self, name, value)
+
+    def _tidied(self) -> dict[str, Any]:
+        """The fields that have more than one spelling, in the one that the stages read."""
+        timeout: Any = math.inf if self.build_timeout is None else self.build_timeout
+        if not _is_number(timeout) or not timeout > 0:
+            raise UsageError(f"build_timeout is {timeout!r}; it must be above 0 seconds.")
+        for name in ("verify", "cache", "verbose"):
+            if getattr(self, name) not in (True, False, None):
+                raise UsageError(f"{name} is {getattr(self, name)!r}; give True or False.")
+        passes = _listed("extra_passes", self.extra_passes, object, "passes")
+        if not all(hasattr(step, "run") and hasattr(step, "name") for step in passes):
+            raise UsageError("extra_passes must hold passes, such as graph_fixes.rule makes.")
+        return {
+            "build_timeout": timeout,
+            "target_gpu": _gpu_name(self.target_gpu),
+            "device": None if self.device is None else device_index(self.device),
+            "max_cuda_graphs": whole_number("max_cuda_graphs", self.max_cuda_graphs, 0),
+            "max_data_size": None
+            if self.max_data_size is None
+            else whole_number("max_data_size", self.max_data_size, 1),
+            "skip_passes": _listed("skip_passes", self.skip_passes, str, "names"),
+            "extra_passes": passes,
+            "plugins": _listed("plugins", self.plugins, str | os.PathLike, "paths"),
+        }
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or not least <= value < 2**31:
+        raise UsageError(f"{name} is {value!r}; give a whole number of {least} or more.")
+    return int(value)
+
+
+def device_index(device: Any) -> int:
+    """Of a number, or of a name or torch.device such as "cuda:1"."""
+    if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
+        return int(match[1] or 0)
+    return whole_number("device", device, 0)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _gpu_name(target: Any) -> str | None:
+    """Also of 89, 8.9, and the (8, 9) that torch gives."""
+    if target is None or isinstance(target, str):
+        return target
+    parts = target if isinstance(target, tuple | list) else [target]
+    if not all(map(_is_number, parts)):
+        raise UsageError(f'target_gpu is {target!r}; give a name such as "sm89".')
+    return "sm" + "".join(map(str, parts)).replace(".", "")
+
+
+def _listed(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:
+    """One item may stand alone."""
+    is_many = isinstance(value, Iterable) and not isinstance(value, str)
+    items = () if value is None else tuple(value) if is_many else (value,)
+    if not all(isinstance(item, kind) for item in items):
+        raise UsageError(f"{name} is {value!r}; give a list of {what}.")
+    return items

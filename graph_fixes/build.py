@@ -53,6 +53,11 @@ class Builder:
         """`node` again, on other inputs."""
         return self.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
+    def tagged(self, tensor: gs.Tensor, tag: str) -> gs.Tensor:
+        """Names the tensor's node so that `query.has_tag` knows it in a later round."""
+        self.model.rename(tensor.inputs[0], tag)
+        return tensor
+
     def const(self, value: Any, dtype: DTypeLike | None = None) -> gs.Constant:
         return gs.Constant(self.model.fresh_name("const"), np.asarray(value, dtype))
 

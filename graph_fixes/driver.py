@@ -43,8 +43,9 @@ def steps(
     if model.opset < OLDEST_OPSET:
         return
     model.remove_dead_nodes()
+    passes = [step for step in passes if _is_needed(step, target)]
     idle = 0
-    for step in list(passes) * MAX_ROUNDS:
+    for step in passes * MAX_ROUNDS:
         try:
             changes = step.run(model, target)
         except Exception as error:
@@ -55,6 +56,11 @@ def steps(
             yield step.name, changes
         elif idle == len(passes):
             return
+
+
+def _is_needed(step: Pass, target: Target) -> bool:
+    fault = getattr(step, "fault", None)  # A user's pass may be any object with a name and `run`.
+    return fault is None or target.quirks.has(fault)
 
 
 def run_passes(model: Model, target: Target, passes: Sequence[Pass] = PASSES) -> list[Applied]:

@@ -11,7 +11,7 @@ from graph_fixes import bounds, data_sizes, query, support
 from graph_fixes.model import Model
 from graph_fixes.origin import Origin
 from graph_fixes.passes.lower.attention_forms import is_fusable
-from graph_fixes.passes.workarounds.branches import is_static_branching
+from graph_fixes.passes.workarounds.branches import can_branch
 from graph_fixes.passes.workarounds.counted_loop import misses_its_end
 from graph_fixes.sizes import sizes
 from graph_fixes.target import Target
@@ -48,16 +48,23 @@ _ADVICE = {
 
 
 def _operator(node: gs.Node, target: Target) -> Objection | None:
+    if node.op in target.plugins or (target.has_plugins and not query.is_standard(node)):
+        return None
     if not query.is_standard(node):
-        why = f"it is an operator of {node.domain}, and TensorRT-RTX takes no plugins"
-        return None if target.has_plugins else (why, "export it with standard ONNX operators")
-    is_plugin = target.has_plugins and node.op in support.PLUGIN_OPERATORS
-    if node.op in support.OPERATORS or is_plugin:
+        return _plugin(node, target)
+    if node.op in support.OPERATORS and node.op not in target.quirks.lacks:
         return None
     advice = next((advice for word, advice in _ADVICE.items() if word in node.op), None)
     if node.op in data_sizes.ALWAYS:
         return _DATA_DEPENDENT[0], advice or _MASK_IT
     return "TensorRT has no such operator", advice or _OUTSIDE
+
+
+def _plugin(node: gs.Node, target: Target) -> Objection:
+    why, standard = f"it is an operator of {node.domain}", "export it with standard ONNX operators"
+    if not target.quirks.has_plugins:
+        return f"{why}, and {target.quirks.title} takes no plugins", standard
+    return f"{why} that no loaded plugin supplies", f"pass Options(plugins=[...]), or {standard}"
 
 
 def _tensors(node: gs.Node, target: Target) -> Objection | None:
@@ -129,23 +136,27 @@ _CHECKS: tuple[Callable[[gs.Node, Target], Objection | None], ...] = (_tensors, 
 def _objection(node: gs.Node, model: Model, target: Target) -> Objection | None:
     if (objection := _operator(node, target)) or not query.is_standard(node):
         return objection
-    if node.op == "If" and not target.has_plugins and not is_static_branching(node, model.graph):
-        why = "TensorRT-RTX cannot run a branch with dynamic shapes"
+    if node.op == "If" and not can_branch(node, model, target):
+        why = f"{target.quirks.title} cannot run a branch with dynamic shapes"
         return why, "give both branches results of one shape"
     if node.op == "Loop" and misses_its_end(node, model, target):
-        why = "with dynamic shapes, TensorRT-RTX cannot stop this loop by counting"
+        why = f"with dynamic shapes, {target.quirks.title} cannot stop this loop by counting"
         return why, "write a for loop with no break, and mask the late steps with torch.where"
     return next(filter(None, (check(node, target) for check in _CHECKS)), None)
 
 
 def lint(model: Model, target: Target) -> list[Finding]:
-    findings, sources = [], {node.name for node in data_sizes.sources(model)}
+    # Padding is only a way to run faster for a library that has sizes from data.
+    must_pad = not target.quirks.has_data_sizes
+    sources = {node.name for node in data_sizes.sources(model) if must_pad}
+    blockers = model.blockers if must_pad else {}
+    findings = []
     for node in model.nodes():
         objection = _objection(node, model, target)
-        if model.blockers and node.name not in model.blockers and node.name in sources:
+        if blockers and node.name not in blockers and node.name in sources:
             continue  # It would be padded but for the blockers, which are what must change.
-        if objection is None and node.name in model.blockers:
-            why = f"it meets a size that depends on the data, and {model.blockers[node.name]}"
+        if objection is None and node.name in blockers:
+            why = f"it meets a size that depends on the data, and {blockers[node.name]}"
             objection = why, _MASK_IT
         elif objection is None and node.name in sources:
             objection = _DATA_DEPENDENT

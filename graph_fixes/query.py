@@ -34,6 +34,7 @@ READS_NO_VALUES = frozenset({"Shape", "Size"})
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 )
+LOOPS = frozenset({"GRU", "Loop", "LSTM", "RNN", "Scan"})
 RANDOM = frozenset(
     "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform "
     "RandomUniformLike".split()
@@ -142,6 +143,11 @@ def extreme(dtype: np.dtype, *, largest: bool) -> float:
 def is_marker(node: gs.Node) -> bool:
     """A node that later stages find by its name, and that no rule may replace."""
     return node.name.startswith((TRIM, LIMIT))
+
+
+def has_tag(tensor: gs.Tensor, tag: str) -> bool:
+    node = producer(tensor)
+    return node is not None and node.name.startswith(tag)
 
 
 def node_proto(node: gs.Node) -> onnx.NodeProto:

@@ -12,6 +12,7 @@ from graph_fixes import query
 from graph_fixes.build import Builder
 from graph_fixes.model import Model
 from graph_fixes.origin import Origin
+from graph_fixes.quirks import Fault
 from graph_fixes.target import Target
 
 # One entry for each place that was changed.
@@ -24,6 +25,8 @@ Replacement: TypeAlias = gs.Tensor | Sequence[gs.Tensor | None] | None
 class Pass:
     name: str
     run: Callable[[Model, Target], Changes]
+    # For a workaround: it runs only where the target has this fault.
+    fault: Fault | None = None
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Sweep:
     model: Model
     target: Target
     output_names: frozenset[str]
+    graph: gs.Graph
     # For a rule that remembers the nodes it has passed.
     memory: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -46,6 +50,7 @@ class Rewriter(Builder):
         super().__init__(sweep.model, anchor)
         self.target = sweep.target
         self.memory = sweep.memory
+        self.is_in_main_graph = sweep.graph is sweep.model.graph
         self._output_names = sweep.output_names
 
     def is_output(self, tensor: gs.Tensor) -> bool:
@@ -103,7 +108,7 @@ def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
                 reader.inputs[index] = new
 
 
-def rule(*ops: str) -> Callable[[Rule], Pass]:
+def rule(*ops: str, fault: Fault | None = None) -> Callable[[Rule], Pass]:
     """Make a pass, named after the function, that offers it each node of `ops` (or every node)."""
 
     def decorate(function: Rule) -> Pass:
@@ -112,18 +117,18 @@ def rule(*ops: str) -> Callable[[Rule], Pass]:
             outputs = frozenset(tensor.name for graph in graphs for tensor in graph.outputs)
             changes: Changes = []
             for graph in graphs:
-                changes += _sweep(graph, frozenset(ops), function, Sweep(model, target, outputs))
+                changes += _sweep(frozenset(ops), function, Sweep(model, target, outputs, graph))
             return changes
 
-        return Pass(function.__name__, run)
+        return Pass(function.__name__, run, fault)
 
     return decorate
 
 
-def _sweep(graph: gs.Graph, ops: frozenset[str], function: Rule, sweep: Sweep) -> Changes:
+def _sweep(ops: frozenset[str], function: Rule, sweep: Sweep) -> Changes:
     nodes: list[gs.Node] = []
     changes: Changes = []
-    for node in graph.nodes:
+    for node in sweep.graph.nodes:
         if (ops and node.op not in ops) or not query.is_standard(node) or query.is_marker(node):
             nodes.append(node)
             continue
@@ -136,5 +141,5 @@ def _sweep(graph: gs.Graph, ops: frozenset[str], function: Rule, sweep: Sweep) -
             edit._replace([replacement] if isinstance(replacement, gs.Tensor) else replacement)
             nodes += edit.nodes
             changes.append(sweep.model.origins.get(node.name))
-    graph.nodes = nodes
+    sweep.graph.nodes = nodes
     return changes

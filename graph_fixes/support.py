@@ -1,4 +1,4 @@
-"""What TensorRT takes, as data. From TensorRT-RTX 1.5's parser, and from builds."""
+"""What TensorRT takes, as data. `quirks` says which of it a release lacks."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ OPERATORS = frozenset(
     STFT Scan Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
     Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh TensorScatter
     ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+    DeformConv NonMaxSuppression NonZero RoiAlign
     """.split()
 )
-# TensorRT 10 and 11 run these through the plugins that they bring.
-PLUGIN_OPERATORS = frozenset(("DeformConv", "RoiAlign"))
 MOST_AXES = 8
 RESIZE_COORDINATES = (
     "align_corners",

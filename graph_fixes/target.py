@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+
+from graph_fixes.quirks import CAUTIOUS, CLASSIC, Quirks
 
 Dim = int | str | None
 
@@ -19,8 +21,18 @@ class Target:
     topk_limit: int = 3840
     # The room for a size that depends on the data and that no shape bounds. None leaves it be.
     max_data_size: int | None = None
-    # TensorRT 10 and 11 have plugins, which may supply any operator. TensorRT-RTX has none.
+    # Take every custom operator to have a plugin. Alone, this also means TensorRT 10 or 11.
     has_plugins: bool = False
+    # What the library lacks or gets wrong: `graph_fixes.quirks.of(module, version)`.
+    quirks: Quirks = CAUTIOUS
+    # The custom operators that loaded plugins supply.
+    plugins: frozenset[str] = frozenset()
+    # For each pinned profile, the inputs' shapes by name.
+    pinned_shapes: Sequence[Mapping[str, Sequence[int]]] = ()
+
+    def __post_init__(self) -> None:
+        if self.has_plugins and self.quirks is CAUTIOUS:
+            object.__setattr__(self, "quirks", CLASSIC)
 
     def bounds(self, dim: Dim) -> tuple[int, int] | None:
         """The lowest and highest value of a dimension such as 7, "seq" or "2*seq + 1"."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime
 
 import graph_fixes
@@ -62,11 +61,13 @@ def fixed(model, *feeds, target=None, tolerance=1e-5):
     return result
 
 
-def respelled(step, model):
-    """After a rewrite of the parser's copy, which reads the shapes that a saved graph holds."""
-    copy = ir.from_proto(onnx.shape_inference.infer_shapes(model))
-    step(copy)
-    return ir.to_proto(copy)
+def rewritten(step, model, target=None):
+    """After one of the engine's passes alone, which must then have nothing left to do."""
+    target = target or Target()
+    result = graph_fixes.fix(model, target, [step])
+    onnx.checker.check_model(result)
+    assert graph_fixes.run_passes(graph_fixes.load(result), target, [step]) == []
+    return result
 
 
 def builds(model, **ranges):

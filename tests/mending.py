@@ -1,16 +1,18 @@
 """One check for passes that mend: the graph on onnxruntime, the build, and the engine on a GPU."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 import bridge
 import graph_fixes
 import graphs
-from bridge.builder.parser_copy import write_parser_copy
+from bridge.builder.parser_copy import respell
 from bridge.export import boundary
 from bridge.fix import DEFAULT_DATA_SIZE
 from graph_fixes import Target
+from graph_fixes.convert import to_ir
 from graph_fixes.padded.outputs import expose_counts
+from graph_fixes.passes.engine import ENGINE_PASSES
 from models import HAS_GPU
 
 
@@ -64,7 +66,7 @@ def _for_the_parser(original, target):
     boundary.make_bindable(model)
     graph_fixes.run_passes(model, target)
     expose_counts(model)
-    with bridge.cache.Workspace() as folder:
-        graph_fixes.save(model, folder / "model.onnx")
-        write_parser_copy(folder / "model.onnx", folder / "parser.onnx")
-        return onnx.load(folder / "parser.onnx")
+    graph_fixes.run_passes(model, target, ENGINE_PASSES)
+    copy = to_ir(model)
+    respell(copy)
+    return ir.to_proto(copy)

@@ -29,6 +29,7 @@ def build(request: dict[str, Any]) -> tuple[str, Problems]:
     """The stage that was reached, and what went wrong there."""
     library = trt.library(request["library"])
     library.verbose = request["verbose"]
+    library.load_plugins(request["plugins"])
     builder = library.api.Builder(library.logger)
     network = library.create_network(builder)
     parser = library.api.OnnxParser(network, library.logger)
@@ -46,7 +47,7 @@ def build(request: dict[str, Any]) -> tuple[str, Problems]:
         return "parser", [
             {"node": "", "text": f"The value of input {name} {why}."} for name in steering
         ]
-    config = library.create_config(builder, request["target_gpu"])
+    config = library.create_config(builder, request["target_gpu"], tf32=request["tf32"])
     for ranges in request["profiles"]:
         profile = builder.create_optimization_profile()
         for name, (low, opt, high) in ranges.items():

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from bridge import trt
+from bridge.builder.engine_graph import EngineGraph
 from bridge.builder.parser_copy import write_parser_copy
 from bridge.errors import BuildError, Place, summary
 from bridge.options import Options
 from bridge.runtime import PlanFile
-from bridge.shapes import Profile
 from bridge.signature import Signature
 from graph_fixes import Origin
+from graph_fixes.quirks import Fault
 
 # The parser wraps its reason in the node's index, name and operator, and its own source position.
 _PARSER_PREAMBLE = re.compile(r"^.*?\(\w+\): \w+: ")
@@ -36,17 +37,18 @@ class BuildJob:
 
     def __init__(
         self,
-        graph: Path,
+        graph: EngineGraph,
+        stored: Path,
         plan: Path,
         signature: Signature,
-        profiles: Mapping[int, Profile],
+        indices: Sequence[int],
         options: Options,
     ) -> None:
-        """`profiles` are those that the plan is to hold, by their index in the engine."""
+        """`stored` is the file that `graph` came from; `indices` number its profiles."""
         library = trt.library(trt.choose(options.library))
-        self._entry = PlanFile(plan.name, library.name, library.version, tuple(profiles))
+        self._entry = PlanFile(plan.name, library.name, library.version, tuple(indices))
         # Beside the graph, because the parser looks for the weights there.
-        self._parser_copy = graph.with_name(f"{plan.stem}.parser.onnx")
+        self._parser_copy = stored.with_name(f"{plan.stem}.parser.onnx")
         self._outcome, self._log = plan.with_suffix(".outcome"), plan.with_suffix(".log")
         self._timeout = options.build_timeout
         self._process: subprocess.Popen[bytes] | None = None
@@ -55,18 +57,15 @@ class BuildJob:
             "graph": str(self._parser_copy.absolute()),
             "plan": str(plan.absolute()),
             "outcome": str(self._outcome.absolute()),
-            "profiles": [signature.input_ranges(profile) for profile in profiles.values()],
+            "profiles": [signature.input_ranges(profile) for profile in graph.profiles],
             "target_gpu": options.target_gpu,
+            "plugins": [os.path.abspath(os.path.expanduser(path)) for path in options.plugins],
+            "tf32": graph.target.quirks.has(Fault.ALWAYS_TF32),
             "device": options.device or 0,
             "verbose": options.verbose,
         }
-        pins = [
-            {name: opt for name, (_, opt, _) in signature.input_ranges(profile).items()}
-            for profile in profiles.values()
-            if profile.volume == 1
-        ]
         try:
-            self._origins = write_parser_copy(graph, self._parser_copy, options.skip_passes, pins)
+            self._origins = write_parser_copy(graph.model, self._parser_copy, stored)
             self._start(request)
         except BaseException as error:
             self.__exit__()
@@ -101,7 +100,8 @@ class BuildJob:
         if self._process is not None:
             with self._process:
                 self._process.kill()
-        for path in (self._parser_copy, self._outcome, self._log):
+        new_weights = self._parser_copy.with_name(f"{self._parser_copy.name}.data")
+        for path in (self._parser_copy, new_weights, self._outcome, self._log):
             path.unlink(missing_ok=True)
 
     def _start(self, request: Mapping[str, Any]) -> None:

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
 
-from bridge.builder import (
-    crowded_scatter,
-    distinct_rows,
-    distinct_widths,
-    open_attention,
-    pointwise_convolutions,
-    shifted_chains,
-    subtracted_products,
-)
-from bridge.builder.short_chains import short_chains
-from bridge.builder.small_products import spell_out_small_products
-from graph_fixes import Origin
+from graph_fixes import Model, Origin
+from graph_fixes.convert import to_ir
+
+# The parser reads shapes and axes from the graph itself.
+_LARGEST_INLINE = 1024
 
 
 def _attention(node: ir.Node) -> None:
@@ -38,37 +31,49 @@ _RESPELLINGS: dict[str, Callable[[ir.Node], None]] = {
 }
 
 
-def optional_rewrites(
-    pins: Sequence[distinct_rows.Pin] = (),
-) -> dict[str, Callable[[ir.Model], None]]:
-    """In order, by the names that `skip_passes` takes."""
+def respell(model: ir.Model) -> None:
+    """The result is not standard ONNX, and so is no pass's."""
+    for node in model.graph.all_nodes():
+        if node.domain == "" and node.op_type in _RESPELLINGS:
+            _RESPELLINGS[node.op_type](node)
+
+
+def write_parser_copy(model: Model, path: Path, stored: Path) -> dict[str, Origin]:
+    """Beside `stored`, whose weights it shares. Returns origins, by node and by tensor name."""
+    copy, original = to_ir(model), ir.load(stored).graph
+    respell(copy)
+    _share_weights(copy.graph, original, path)
+    _restore_names(copy.graph, original)
+    ir.save(copy, path)
     return {
-        shifted_chains.NAME: shifted_chains.shifted_chains,
-        open_attention.NAME: open_attention.open_attention,
-        pointwise_convolutions.NAME: pointwise_convolutions.pointwise_convolutions,
-        crowded_scatter.NAME: crowded_scatter.crowded_scatter,
-        subtracted_products.NAME: subtracted_products.subtracted_products,
-        distinct_rows.NAME: lambda model: distinct_rows.distinct_rows(model, pins),
-        distinct_widths.NAME: distinct_widths.distinct_widths,
+        name: origin
+        for node in copy.graph.all_nodes()
+        if (origin := Origin.from_metadata(node.metadata_props))
+        for name in filter(None, (node.name, *(value.name for value in node.outputs)))
     }
 
 
-def write_parser_copy(
-    graph: Path, copy: Path, skipped: Collection[str] = (), pins: Sequence[distinct_rows.Pin] = ()
-) -> dict[str, Origin]:
-    """The copy points to the same weights file. Returns origins, by node and by tensor name."""
-    model = ir.load(graph)
-    spell_out_small_products(model)
-    short_chains(model)
-    for name, rewrite in optional_rewrites(pins).items():
-        if name not in skipped:
-            rewrite(model)
-    origins: dict[str, Origin] = {}
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if node.domain == "" and node.op_type in _RESPELLINGS:
-            _RESPELLINGS[node.op_type](node)
-        if origin := Origin.from_metadata(node.metadata_props):
-            names = (node.name, *(value.name for value in node.outputs))
-            origins.update(dict.fromkeys(filter(None, names), origin))
-    ir.save(model, copy)
-    return origins
+def _share_weights(copy: ir.Graph, original: ir.Graph, path: Path) -> None:
+    """Passes replace a weight under a new name, so one that kept its name is in the file."""
+    new = {}
+    for name, value in copy.initializers.items():
+        earlier = original.initializers.get(name)
+        if earlier is not None and isinstance(earlier.const_value, ir.ExternalTensor):
+            value.const_value = earlier.const_value
+        elif value.const_value is not None and value.const_value.nbytes > _LARGEST_INLINE:
+            new[value] = value.const_value
+    written = ir.external_data.convert_tensors_to_external(
+        list(new.values()), path.parent, f"{path.name}.data"
+    )
+    for value, tensor in zip(new, written, strict=True):
+        value.const_value = tensor
+
+
+def _restore_names(copy: ir.Graph, original: ir.Graph) -> None:
+    """A profile names layers, and leads back to a source line through the bundle's graph."""
+    makers = {value.name: node.name for node in original.all_nodes() for value in node.outputs}
+    taken = {node.name for node in copy.all_nodes()}
+    for node in copy.all_nodes():
+        if (name := makers.get(node.outputs[0].name, node.name)) not in taken:
+            node.name = name
+            taken.add(name)

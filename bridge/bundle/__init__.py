@@ -4,7 +4,7 @@ from bridge.bundle.machine import gpu_target
 from bridge.bundle.manifest import GRAPH_FILE, Manifest
 from bridge.bundle.read import checked, load, locate, obstacle, open_engine
 from bridge.bundle.reference import read_case
-from bridge.bundle.write import check_destination, finish, publish, seal
+from bridge.bundle.write import check_destination, finish, keep_plugins, publish, seal
 
 __all__ = [
     "GRAPH_FILE",
@@ -13,6 +13,7 @@ __all__ = [
     "checked",
     "finish",
     "gpu_target",
+    "keep_plugins",
     "load",
     "locate",
     "obstacle",

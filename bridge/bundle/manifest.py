@@ -65,6 +65,8 @@ class Manifest:
     versions: Mapping[str, str] = field(default_factory=dict)
     verified: tuple[Verification, ...] = ()
     files: Mapping[str, Checksum] = field(default_factory=dict)
+    # Shared libraries in the bundle, to load before its plans.
+    plugins: tuple[str, ...] = ()
 
     def write(self, folder: Path) -> None:
         profiles = [dict(profile.ranges) for profile in self.profiles]
@@ -94,7 +96,9 @@ class Manifest:
                     "which covers its values and the order of its keys.",
                     COPY_AGAIN,
                 )
-            if unlisted := {*plans, GRAPH_FILE, REPORT_FILE} - set(data["files"]):
+            if unlisted := {*plans, *data.get("plugins", ()), GRAPH_FILE, REPORT_FILE} - set(
+                data["files"]
+            ):
                 raise BundleError(f"{path} has no checksum for {min(unlisted)}.", COPY_AGAIN)
             return cls._from_json(data)
         except (FileNotFoundError, NotADirectoryError):
@@ -122,6 +126,7 @@ class Manifest:
             data["versions"],
             tuple(Verification(**entry) for entry in data["verified"]),
             {name: Checksum(**checksum) for name, checksum in data["files"].items()},
+            tuple(data.get("plugins", ())),
         )
 
     def is_plan(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bridge.bundle import folders, integrity, machine
 from bridge.bundle.manifest import GRAPH_FILE, MANIFEST_FILE, PAGE_FILE, REPORT_FILE, Manifest
 from bridge.errors import BridgeError, BundleError, RunError, UsageError, summary
-from bridge.options import BACKENDS, Options, require_choice
+from bridge.options import BACKENDS, Options, device_index, require_choice, whole_number
 from bridge.report import Report
 from bridge.runtime import Backend, Engine, OnnxRuntimeBackend, TensorRTBackend, cuda
 
@@ -28,6 +28,8 @@ def load(
     A plan is executable code: load only bundles that you trust.
     """
     require_choice("backend", backend, BACKENDS)
+    device = device_index(device)
+    max_cuda_graphs = whole_number("max_cuda_graphs", max_cuda_graphs, 0)
     # A bundle that is replaced while we read it shows us files of both versions.
     while True:
         before = _version(path)
@@ -87,6 +89,7 @@ def open_engine(
             folder / GRAPH_FILE, manifest.signature, has_bfloat16=manifest.has_bfloat16
         )
     else:
+        machine.make_ready(folder, manifest, device)
         try:
             runner = TensorRTBackend(
                 folder,

@@ -47,6 +47,14 @@ def finish(folder: Path, manifest: Manifest, report: Report, cases: Sequence[Cas
         seal(folder, manifest, report)
 
 
+def keep_plugins(paths: Sequence[str | os.PathLike[str]], folder: Path) -> tuple[str, ...]:
+    """Copies them into the bundle, and returns their names there."""
+    names = tuple(f"plugin{index}.{Path(path).name}" for index, path in enumerate(paths))
+    for path, name in zip(paths, names, strict=True):
+        shutil.copyfile(Path(path).expanduser(), folder / name)
+    return names
+
+
 def seal(folder: Path, manifest: Manifest, report: Report) -> None:
     """Write the reports, and `manifest` with the checksums of all that `folder` now holds."""
     from bridge.report.page import render

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import gzip
 import io
+import json
 import shlex
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import bridge
+from bridge import trt
 from bridge.bundle import Manifest
 from bridge.deploy.triton_config import HEADER
 
 RUNTIME_ARCHIVE = "onnx-bridge-runtime.tar.gz"
 REQUIREMENTS_FILE = "requirements.txt"
 
-# Based on CUDA 13, as the TensorRT-RTX wheels are.
+# Beside a plan for Triton's TensorRT backend: the release of TensorRT that built it.
+VERSION_FILE = "tensorrt-version.txt"
+
+# For the Python backend. Based on CUDA 13, as the TensorRT-RTX wheels are.
 _TRITON_RELEASE = "25.10"
+# TensorRT -> a Triton image that holds it, from NVIDIA's release notes.
+_IMAGES = {
+    "10.8.0.43": "25.01",
+    "10.9.0.34": "25.03",
+    "10.11.0.33": "25.06",
+    "10.13.3.9": "25.10",
+    "10.14.1.48": "25.12",
+}
 # The Python backend of Triton 2.51 needs NumPy 1.
 _ALWAYS = ["numpy>=1.26,<2", "ml-dtypes>=0.5", "cuda-bindings>=12.8"]
 _FOR_ONNXRUNTIME = ["onnxruntime>=1.24", "onnx>=1.19"]
@@ -44,10 +57,10 @@ def requirements(manifest: Manifest, runtime: str) -> list[str]:
     if runtime == "onnxruntime":
         return [*_ALWAYS, *_FOR_ONNXRUNTIME, *(_FOR_BFLOAT16 if manifest.has_bfloat16 else [])]
     plan = manifest.plans[0]
-    return [*_ALWAYS, f"{plan.library.replace('_', '-')}=={plan.version}"]
+    return [*_ALWAYS, f"{trt.package_of(plan.library)}=={plan.version}"]
 
 
-def dockerfile(models: Iterable[Path]) -> str:
+def dockerfile(models: Sequence[Path]) -> str:
     """For all of a repository's `models`. Those on the Python backend list their requirements."""
     lists = [model / REQUIREMENTS_FILE for model in models]
     lines = [line for path in lists if path.exists() for line in path.read_text().splitlines()]
@@ -61,14 +74,28 @@ def dockerfile(models: Iterable[Path]) -> str:
         ),
     ]
     steps = [
-        "# A plan on Triton's TensorRT backend needs the release that has the plan's own TensorRT.",
-        f"ARG TRITON_RELEASE={_TRITON_RELEASE}",
+        *_release_lines(models),
         "FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3",
         *(install if lines else []),
         "COPY . /models",
         'CMD ["tritonserver", "--model-repository=/models"]',
     ]
     return HEADER + "\n".join(steps) + "\n"
+
+
+def _release_lines(models: Sequence[Path]) -> list[str]:
+    """Triton's TensorRT backend loads a plan only if the image has the release that built it."""
+    files = [model / VERSION_FILE for model in models]
+    versions = sorted({path.read_text().strip() for path in files if path.exists()})
+    if not versions:
+        return [f"ARG TRITON_RELEASE={_TRITON_RELEASE}"]
+    if len(versions) == 1 and versions[0] in _IMAGES:
+        return [f"# It has TensorRT {versions[0]}.", f"ARG TRITON_RELEASE={_IMAGES[versions[0]]}"]
+    return [
+        f"# The plans need TensorRT {' and '.join(map(json.dumps, versions))}; an image has one.",
+        "# Name it with --build-arg TRITON_RELEASE=YY.MM, and rebuild the other plans with that.",
+        "ARG TRITON_RELEASE",
+    ]
 
 
 def runtime_archive() -> bytes:

@@ -56,6 +56,7 @@ def rebuild_bundle(
     be damaged or missing. Returns a report of this machine's checks.
     """
     from bridge.builder.plans import building
+    from graph_fixes import PASSES
 
     options = options or Options()
     device = options.device or 0
@@ -63,31 +64,42 @@ def rebuild_bundle(
     manifest, report = bundle.checked(folder, with_graph=True, with_plans=False)
     if destination.resolve() != _as_path(path).resolve():
         bundle.check_destination(destination)
-    library = trt.library(trt.choose(options.library))
-    if options.target_gpu:
-        library.compute_capability(options.target_gpu)
+    plugins = options.plugins or tuple(folder / name for name in manifest.plugins)
+    options = replace(options, plugins=plugins)
+    library = trt.for_building(options)
     start = time.perf_counter()
     with writing(cache.root()), cache.Workspace() as copy:
-        copy_files(folder, [name for name in manifest.files if not manifest.is_plan(name)], copy)
+        copy_files(
+            folder, [name for name in manifest.files if not _is_made_anew(name, manifest)], copy
+        )
         graph = copy / bundle.GRAPH_FILE
         options = replace(options, skip_passes=(*manifest.skip_passes, *options.skip_passes))
-        with building(graph, copy, manifest.signature, manifest.profiles, options) as finished:
+        # The graph was mended for the release that built it, and this one may have other faults.
+        first = [step for step in PASSES if step.fault]
+        signature, profiles = manifest.signature, manifest.profiles
+        with building(graph, copy, signature, profiles, options, first) as finished:
             plans = finished()
         seconds = time.perf_counter() - start
         # What was shown about the old plans says nothing about these.
         manifest = replace(
             manifest,
             plans=plans,
+            plugins=bundle.keep_plugins(plugins, copy),
             target_gpu=bundle.gpu_target(library.name, options.target_gpu, device),
             tolerance=options.tolerance or manifest.tolerance,
             verified=tuple(entry for entry in manifest.verified if entry.stage != "engine"),
         )
         report.checks = [check for check in report.checks if check.stage != "engine"]
         report.gpu = None
+        report.notes = list(dict.fromkeys([*report.notes, *trt.cautions(options)]))
         found = _check(copy, manifest, report, "tensorrt", device, keep_kernels=True)
         found.seconds = {"build": seconds, **found.seconds}
         _publish(copy, manifest, report, found, destination)
     return found
+
+
+def _is_made_anew(name: str, manifest: bundle.Manifest) -> bool:
+    return manifest.is_plan(name) or name in manifest.plugins
 
 
 def _check(

@@ -93,6 +93,7 @@ def write_triton_repository(
         (new / _VERSION).mkdir()
         if backend == "tensorrt":
             shutil.copyfile(folder / manifest.plans[0].file, new / _VERSION / "model.plan")
+            (new / image.VERSION_FILE).write_text(f"{manifest.plans[0].version}\n")
             return
         copy_files(folder, [*manifest.files, MANIFEST_FILE], new / _VERSION / "bundle")
         source = Path(__file__).with_name("triton_model.py").read_text()
@@ -129,7 +130,7 @@ def _own_names(model: Path) -> set[str]:
             f"{version} holds files that onnx-bridge did not write: {', '.join(sorted(others))}.",
             "Choose another name, or move them away.",
         )
-    return {CONFIG_FILE, _VERSION, image.REQUIREMENTS_FILE}
+    return {CONFIG_FILE, _VERSION, image.REQUIREMENTS_FILE, image.VERSION_FILE}
 
 
 def _write_image_files(repository: Path) -> Path:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from bridge import trt
 from bridge.bundle import Manifest
 from bridge.deploy.batching import Batching, joined_batches_fit
 from bridge.errors import UsageError
 from bridge.shapes import Dim
 from bridge.signature import Input, Output
+from graph_fixes import quirks
 
 HEADER = "# Written by onnx-bridge, which replaces this file as long as it starts with this line.\n"
 
@@ -29,9 +29,11 @@ def why_python_backend(manifest: Manifest, runtime: str, batching: Batching) -> 
     """Empty if Triton's TensorRT backend can serve the plan as it is."""
     signature = manifest.signature
     specs: list[Input | Output] = [*signature.inputs, *signature.outputs]
+    row = quirks.of(manifest.plans[0].library, manifest.plans[0].version)
     reasons = {
         "the runtime is onnxruntime": runtime == "onnxruntime",
-        "Triton cannot load a TensorRT-RTX plan": manifest.plans[0].library == trt.RTX,
+        "Triton cannot load a TensorRT-RTX plan": not row or row.compiles_on_load,
+        "the plan needs plugins": bool(manifest.plugins),
         "an output is trimmed to its true size": any(spec.trims for spec in signature.outputs),
         "a size that depends on the data must be checked": bool(signature.limits),
         "a type is converted": any(

@@ -11,8 +11,8 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import graph_fixes
 from bridge import cache
+from bridge.builder.engine_graph import EngineGraph, engine_graph
 from bridge.builder.job import BuildJob
-from bridge.builder.plans import BUILD_PASSES
 from bridge.diagnose import pieces
 from bridge.diagnose.runners import FlatRunner
 from bridge.diagnose.tensor_files import Feed
@@ -60,8 +60,6 @@ class Graph:
             outputs = [f"{t.name}_out" if t.name in inputs else t.name for t in model.graph.outputs]
             boundary.name_boundary(model, inputs, outputs)
             boundary.make_bindable(model)
-            own = [step for step in BUILD_PASSES if step.name not in self.options.skip_passes]
-            graph_fixes.run_passes(model, graph_fixes.Target(), own)
             # So that TensorRT's errors lead to a node, even where no source line is known.
             for node in model.nodes():
                 model.origins.setdefault(node.name, Origin(module=node.name))
@@ -147,7 +145,7 @@ def _inputs(model: Model) -> tuple[Input, ...]:
     return tuple(Input(t.name, t.dtype.name, t.dtype.name, (*t.shape,)) for t in model.graph.inputs)
 
 
-def _build(graph: Graph, model: Model, folder: Path) -> tuple[PlanFile, Signature, Profile]:
+def for_the_builder(graph: Graph, model: Model) -> tuple[EngineGraph, Signature]:
     """Each axis gets a size name of its own, since a piece may hold "past + seq" without "past"."""
     ranges: dict[str, Range] = {}
     inputs = []
@@ -162,7 +160,12 @@ def _build(graph: Graph, model: Model, folder: Path) -> tuple[PlanFile, Signatur
         Signature((), {}, {}, tuple(inputs), outputs, Tree("tuple")),
         Profile(ranges),
     )
+    return engine_graph(model, signature, [profile], graph.options), signature
+
+
+def _build(graph: Graph, model: Model, folder: Path) -> tuple[PlanFile, Signature, Profile]:
+    own, signature = for_the_builder(graph, model)
     path = folder / "model.onnx"
     graph_fixes.save(model, path)
-    with BuildJob(path, folder / "model.plan", signature, {0: profile}, graph.options) as job:
-        return job.result(), signature, profile
+    with BuildJob(own, path, folder / "model.plan", signature, [0], graph.options) as job:
+        return job.result(), signature, own.profiles[0]

@@ -21,13 +21,12 @@ from bridge.diagnose.tensor_files import Feed, PathLike
 from bridge.errors import (
     BridgeError,
     ExportError,
-    FixError,
     RunError,
     VerificationError,
-    summary,
 )
 from bridge.export import existing_file, from_onnx
 from bridge.fix import chosen_passes, refusal
+from bridge.fix.passes import apply
 from bridge.options import Options
 from bridge.report import NOT_RUN, PASSED, Check, PassRecord
 from graph_fixes import Finding, Model, Target, query, reading
@@ -88,7 +87,7 @@ def fix_file(
     tensor_files.require_distinct([output, f"{output}.data"], [*files, inputs])
     before, opset = _operators(model), reading.read_file(source).opset_imports.get("", 0)
     target = _target(source, sizes, options)
-    applied = _run_passes(model, target, options)
+    applied = apply(model, target, chosen_passes(options))
     after = _operators(model)
     changed = {
         op: (before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]
@@ -120,17 +119,6 @@ def describe_passes(records: Sequence[PassRecord]) -> list[str]:
         more = "; ..." if len(entry.lines) > _LINES_SHOWN else ""
         lines.append(f"  {entry.name} ({entry.count}) {places}{more}".rstrip())
     return lines
-
-
-def _run_passes(model: Model, target: Target, options: Options) -> list[PassRecord]:
-    try:
-        applied = graph_fixes.run_passes(model, target, chosen_passes(options))
-    except graph_fixes.PassError as error:
-        raise FixError(
-            f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
-            f'Options(skip_passes=["{error.name}"]) leaves it out.',
-        ) from error
-    return [PassRecord(a.name, a.count, a.origins) for a in applied]
 
 
 def _operators(model: Model) -> collections.Counter[str]:

@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 import graph_fixes
 from bridge import trt
-from bridge.builder.parser_copy import write_parser_copy
+from bridge.builder.parser_copy import respell
 from bridge.diagnose import tensor_files
-from bridge.diagnose.graph import TENSORRT, Graph
+from bridge.diagnose.graph import TENSORRT, Graph, for_the_builder
 from bridge.diagnose.tensor_files import PathLike
 from bridge.errors import BridgeError, UsageError
 from bridge.options import Tolerance
@@ -81,13 +81,17 @@ def write(files: Files, reference: Graph | None, other: Graph, tolerance: Tolera
 
 def _write_graph(graph: Graph, path: Path) -> dict[str, Any]:
     model = graph.prepared()
+    if graph.runtime == TENSORRT:
+        model = for_the_builder(graph, model)[0].model
     # Lines of the user's source have no place in a public report.
     model.origins.clear()
     model.header = ir.Model(model.header.graph, ir_version=model.header.ir_version)
     graph_fixes.save(model, path, one_file=True)
     if graph.runtime != TENSORRT:
         return {"file": path.name, "runtime": "onnxruntime"}
-    write_parser_copy(path, path)
+    saved = ir.load(path)
+    respell(saved)
+    ir.save(saved, path)
     spans = graph.spans().items()
     return {
         "file": path.name,

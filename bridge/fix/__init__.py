@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import graph_fixes
-from bridge import shapes, trt
-from bridge.builder.plans import BUILD_PASS_NAMES
-from bridge.errors import FixError, Place, UsageError, summary
+from bridge.errors import FixError, Place
 from bridge.export import Exported
+from bridge.fix.passes import DEFAULT_DATA_SIZE, apply, chosen_passes, target_for
 from bridge.options import Options
 from bridge.report import PassRecord
-from bridge.shapes import Profile
 from bridge.signature import Limit, Signature
 from graph_fixes import Finding, Model, Pass, Target
 from graph_fixes.padded.outputs import expose_counts
 
-# The room for a size that depends on the data, where neither a shape nor the user bounds it.
-DEFAULT_DATA_SIZE = 4096
+__all__ = ["DEFAULT_DATA_SIZE", "Fixed", "chosen_passes", "fix", "refusal", "repair", "target_for"]
 
 
 @dataclass(frozen=True)
@@ -28,24 +25,6 @@ class Fixed:
     target: Target
     records: list[PassRecord]
     notes: list[str] = field(default_factory=list)
-
-
-def chosen_passes(options: Options) -> list[Pass]:
-    names = [*(step.name for step in graph_fixes.PASSES), *BUILD_PASS_NAMES]
-    if unknown := [name for name in options.skip_passes if name not in names]:
-        raise UsageError(
-            f"skip_passes names {', '.join(unknown)}; the passes are {', '.join(names)}."
-        )
-    own = [step for step in graph_fixes.PASSES if step.name not in options.skip_passes]
-    return [*own, *options.extra_passes]
-
-
-def target_for(profiles: Sequence[Profile], options: Options) -> Target:
-    size = DEFAULT_DATA_SIZE if options.max_data_size is None else options.max_data_size
-    if isinstance(size, bool) or not isinstance(size, int) or not 0 < size <= shapes.LARGEST_SIZE:
-        raise UsageError(f"max_data_size is {size!r}; give a whole number of 1 or more.")
-    has_plugins = trt.choose(options.library) != trt.RTX
-    return Target(shapes.overall_ranges(profiles), max_data_size=size, has_plugins=has_plugins)
 
 
 def fix(exported: Exported, passes: Sequence[Pass], options: Options) -> Fixed:
@@ -61,15 +40,8 @@ def repair(
     """The graph as far as the passes mend it, and what TensorRT would still refuse."""
     model = graph_fixes.clone(exported.model)
     target = target_for(exported.profiles, options)
-    try:
-        applied = graph_fixes.run_passes(model, target, passes)
-    except graph_fixes.PassError as error:
-        raise FixError(
-            f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
-            f'That is a fault of the pass. Options(skip_passes=["{error.name}"]) leaves it out.',
-        ) from error
+    records = apply(model, target, passes)
     findings = graph_fixes.lint(model, target)
-    records = [PassRecord(entry.name, entry.count, entry.origins) for entry in applied]
     signature = _with_counts(exported.signature, model, target.max_data_size or 0)
     notes = [
         f"The size made at {limit.place} depends on the data, and no shape bounds it. The engine "

@@ -52,7 +52,9 @@ def export_and_build(
         output_dir: Where to write the bundle, for `bridge.load`.
         options: The rarer settings.
     """
-    options = options or Options()
+    options = Options() if options is None else options
+    if not isinstance(output_dir, str | os.PathLike | None):
+        raise UsageError(f"output_dir is {output_dir!r}; give a folder's path.")
     destination = None if output_dir is None else Path(output_dir).expanduser()
     library = _check_arguments(precision, destination, options)
     request = Request(args, kwargs, dynamic_shapes, profiles, library.opset)
@@ -90,6 +92,7 @@ def _convert(
 
     report = Report(exported.name, exported.reference_name, notes=exported.notes)
     report.seconds = stages.seconds
+    report.notes += trt.cautions(options)
     verifier = Verifier(exported, make_inputs, options.tolerance)
 
     with Evidence(exported, options) as evidence:
@@ -140,7 +143,4 @@ def _check_arguments(
         raise UsageError('precision="auto" chooses by the checks, so it needs verify=True.')
     if destination is not None:
         bundle.check_destination(destination)
-    library = trt.library(trt.choose(options.library))
-    if options.target_gpu:
-        library.compute_capability(options.target_gpu)
-    return library
+    return trt.for_building(options)

@@ -13,7 +13,9 @@ import graph_fixes
 from bridge import bundle, cache, trt
 from bridge import precision as precisions
 from bridge.builder.background import Background
+from bridge.builder.engine_graph import EngineGraph, records_of
 from bridge.builder.plans import building
+from bridge.errors import VerificationError
 from bridge.export import Exported
 from bridge.fix import Fixed
 from bridge.options import Options, Tolerance
@@ -23,6 +25,7 @@ from bridge.report import Report
 from bridge.report.progress import Stages
 from bridge.runtime import Engine, PlanFile, cuda
 from bridge.verify import Verifier
+from bridge.verify.engine_graphs import check_engine_graphs
 from graph_fixes import Model, Pass
 from graph_fixes.pages import release_pages
 
@@ -83,7 +86,7 @@ class Attempts:
                 if _is_large(folder):
                     gc.collect()  # A graph is a cycle, and the converted one holds its weights.
             self.evidence.final = final
-            manifest, engine = self._build(
+            manifest, engine, graphs = self._build(
                 folder, final, tolerance, lambda: self._require_range(precision, kept)
             )
             on_failure.callback(engine.close)
@@ -91,12 +94,18 @@ class Attempts:
                 self.report,
                 precision=precisions.precision_of(final),
                 kept_float32=precisions.kept_nodes(self.fixed.model, kept),
+                passes=[*self.report.passes, *records_of(graphs)],
                 checks=list(self.report.checks),
                 notes=list(self.report.notes),
             )
             if self.options.verify:
                 held_to = self._check(
-                    engine, final, tolerance, folder, was_converted=precision in precisions.HALF
+                    engine,
+                    final,
+                    graphs,
+                    tolerance,
+                    folder,
+                    was_converted=precision in precisions.HALF,
                 )
                 manifest = replace(manifest, tolerance=held_to)
             on_failure.pop_all()
@@ -104,7 +113,7 @@ class Attempts:
 
     def _build(
         self, folder: Path, final: Model, tolerance: Tolerance, require_range: Callable[[], None]
-    ) -> tuple[bundle.Manifest, Engine]:
+    ) -> tuple[bundle.Manifest, Engine, Sequence[EngineGraph]]:
         """Ranges are measured and the graph is checked meanwhile, which needs the CPU alone."""
         options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
         device = options.device or 0
@@ -116,6 +125,7 @@ class Attempts:
             target_gpu=bundle.gpu_target(trt.choose(options.library), options.target_gpu, device),
             tolerance=tolerance,
             skip_passes=tuple(options.skip_passes),
+            plugins=bundle.keep_plugins(options.plugins, folder),
         )
 
         def opened(plans: tuple[PlanFile, ...]) -> tuple[bundle.Manifest, Engine]:
@@ -146,12 +156,13 @@ class Attempts:
                         fixed.model, signature, fixed.target, self.passes, self.report
                     )
             with self.stages("build", "building the TensorRT engine"):
-                return opening.result()
+                return (*opening.result(), plans.graphs)
 
     def _check(
         self,
         engine: Engine,
         final: Model,
+        graphs: Sequence[EngineGraph],
         tolerance: Tolerance,
         folder: Path,
         *,
@@ -160,9 +171,20 @@ class Attempts:
         with self.stages("verify", "checking the engine"):
             if was_converted and not cuda.device_count():
                 self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
-            return self.verifier.check_engine(
-                engine, final, tolerance, was_converted=was_converted, is_large=_is_large(folder)
-            )
+            if not cuda.device_count():
+                check_engine_graphs(graphs, self.verifier, engine, tolerance)
+            try:
+                return self.verifier.check_engine(
+                    engine,
+                    final,
+                    tolerance,
+                    was_converted=was_converted,
+                    is_large=_is_large(folder),
+                )
+            except VerificationError as error:
+                if error.stage == "engine":
+                    check_engine_graphs(graphs, self.verifier, engine, tolerance)
+                raise
 
 
 def _is_large(folder: Path) -> bool:

@@ -9,36 +9,21 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from bridge.errors import RunError
+from bridge.trt import gpus
+from bridge.trt.gpus import SUCCESS, check
 
-SUCCESS = driver.CUresult.CUDA_SUCCESS
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    """The value of a driver call, which comes after its status."""
-    if result[0] != SUCCESS:
-        raise RunError(f"A CUDA call failed with {result[0].name}.")
-    return result[1] if len(result) > 1 else None
-
-
-@functools.cache
-def device_count() -> int:
-    try:
-        return check(driver.cuDeviceGetCount()) if driver.cuInit(0)[0] == SUCCESS else 0
-    except RuntimeError:  # No driver is installed.
-        return 0
+device_count = gpus.count
+# The null, legacy and per-thread default streams.
+DEFAULT_STREAMS = (0, 1, 2)
 
 
 def describe(index: int) -> str:
     """The GPU's name. Unlike `device`, this takes none of its memory."""
-    name = check(driver.cuDeviceGetName(128, check(driver.cuDeviceGet(index))))
-    return name.split(b"\0")[0].decode()
+    return gpus.describe(index).name
 
 
 @functools.cache
 def device(index: int) -> Device:
-    if not 0 <= index < device_count():
-        raise RunError(f"There is no GPU {index}: this machine has {device_count()}.")
     return Device(index)
 
 
@@ -46,23 +31,9 @@ class Device:
     """A GPU's primary context, which torch shares. `with device:` makes it the thread's own."""
 
     def __init__(self, index: int) -> None:
-        handle = check(driver.cuDeviceGet(index))
-        self.index = index
-        self.context = check(driver.cuDevicePrimaryCtxRetain(handle))
-        self.name = describe(index)
-        attributes = driver.CUdevice_attribute
-        self.capability: tuple[int, int] = (
-            check(
-                driver.cuDeviceGetAttribute(
-                    attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle
-                )
-            ),
-            check(
-                driver.cuDeviceGetAttribute(
-                    attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle
-                )
-            ),
-        )
+        described = gpus.describe(index)
+        self.index, self.name, self.capability = index, described.name, described.capability
+        self.context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(index))))
 
     def __enter__(self) -> Device:
         check(driver.cuCtxPushCurrent(self.context))
@@ -105,6 +76,24 @@ class Event:
     def __init__(self, gpu: Device) -> None:
         self.handle = check(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
         gpu.own(self, driver.cuEventDestroy, self.handle)
+
+
+class Detour:
+    """Runs work on a stream of our own, in its place in the order of another."""
+
+    def __init__(self, gpu: Device) -> None:
+        self._stream, self._event = Stream(gpu), Event(gpu)
+
+    def run(self, stream: int, enqueue: Callable[[int], bool]) -> bool:
+        self._join(stream, self._stream.handle)
+        try:
+            return enqueue(self._stream.handle)
+        finally:
+            self._join(self._stream.handle, stream)
+
+    def _join(self, first: int, then: int) -> None:
+        check(driver.cuEventRecord(self._event.handle, first))
+        check(driver.cuStreamWaitEvent(then, self._event.handle, 0))
 
 
 class Graph:

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver
 
-from bridge.errors import CallError, RunError
 from bridge.runtime import cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.plan import Context, Shape
+from bridge.runtime.plan import Context, Shape, TensorRTError
 from bridge.runtime.scratch import Scratch
 from bridge.runtime.shared_contexts import SharedContexts
+from bridge.runtime.sized_by_data import has_unknown_size
 from bridge.runtime.work import Allocate, Work
+from bridge.trt.gpus import OutOfMemoryError
+from graph_fixes.quirks import Fault
 
 # Counts are halved after this many calls that found no graph, so that old habits fade.
 _AGEING = 1024
@@ -22,6 +24,10 @@ _AGEING = 1024
 _TAKEOVER = 8
 # A shape must come once more for every so many other shapes that are waiting for a graph.
 _CROWD = 8
+
+
+class _NoReplayError(Exception):
+    """An output's size depends on the data, so no buffer can be made for it ahead."""
 
 
 class Replay:
@@ -33,6 +39,8 @@ class Replay:
         context = Context(work.plan, work.profile, scratch, stream, specialise=True)
         self.uses = 0
         self._shapes = context.set_shapes(work.shapes)
+        if has_unknown_size(self._shapes):
+            raise _NoReplayError
         self._inputs = [cuda.Buffer(work.plan.gpu, size) for size in work.input_bytes]
         self._outputs = [
             cuda.Buffer(work.plan.gpu, size) for size in work.output_bytes(self._shapes)
@@ -82,9 +90,9 @@ class Lane:
                     self._shared.run(work, inputs, allocate, stream)
                 else:
                     replay.run(inputs, allocate, stream)
-            except CallError:
-                raise
-            except RunError:
+            except TensorRTError:
+                if not work.plan.library.quirks.has(Fault.RACING_CONTEXTS):
+                    raise
                 self._run_afresh(work, inputs, allocate, stream)
             finally:
                 scratch.mark(stream)
@@ -104,7 +112,7 @@ class Lane:
     def _run_afresh(
         self, work: Work, inputs: Sequence[int], allocate: Allocate, stream: int
     ) -> None:
-        """Now and then TensorRT-RTX 1.5 fails at a new shape, and then at every later one."""
+        """Now and then a context fails at a new shape, and then at every later one."""
         self._scratch.mark(stream)
         self.wait()
         self.replays.pop(work.shapes, None)
@@ -126,7 +134,11 @@ class Lane:
                 return None
             self.wait()
             del self.replays[rarest]
-        replay = Replay(work, self._scratch.buffer, self.own_stream, stream)
+        try:
+            replay = Replay(work, self._scratch.buffer, self.own_stream, stream)
+        except (OutOfMemoryError, _NoReplayError):  # The shape can run without buffers of its own.
+            self._max_graphs = len(self.replays)
+            return None
         self.replays[work.shapes] = replay
         replay.uses = self._sightings.pop(work.shapes)
         return replay

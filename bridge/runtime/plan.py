@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bridge import trt
 from bridge.errors import BundleError, CallError, RunError
+from bridge.runtime import cuda
 from bridge.signature import Signature
-
-if TYPE_CHECKING:
-    from bridge.runtime import cuda
+from bridge.trt.gpus import OutOfMemoryError
 
 Shape = tuple[int, ...]
+
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|failed to allocate", re.IGNORECASE)
+
+
+class TensorRTError(RunError):
+    """TensorRT failed for a reason that lies neither in the call nor in the GPU's memory."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,12 @@ class Plan:
                 (folder / entry.file).read_bytes()
             )
             if self.engine is None:
-                raise self._refusal(entry)
+                error = self.failure(f"load {entry.file} on {gpu.name}")
+                raise error if isinstance(error, OutOfMemoryError) else BundleError(error.cause)
         self.kernel_file = entry.kernel_file
         self._kept_kernels = entry.read_kernels(folder, checked_files)
         self.restore_kernels()
-        self.context_life = self.library.context_life(self.engine)
+        self.detour = cuda.Detour(gpu)
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = signature.graph_outputs
@@ -86,21 +93,9 @@ class Plan:
                 self.library.take_errors()
         return cache
 
-    def failure(self, doing: str) -> str:
-        return " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
-
-    def _refusal(self, entry: PlanFile) -> BundleError:
-        library = self.library
-        advice = trt.install_advice(library.name, library.version, self.gpu.capability)
-        if advice is None and library.version != entry.version:
-            package = library.name.replace("_", "-")
-            advice = (
-                f"It was built with another release. Run: pip install {package}=={entry.version}"
-            )
-        return BundleError(
-            self.failure(f"load {entry.file} on {self.gpu.name}"),
-            advice or 'Build it again on this machine, or load it with backend="onnxruntime".',
-        )
+    def failure(self, doing: str, kind: type[RunError] = TensorRTError) -> RunError:
+        cause = " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
+        return OutOfMemoryError(cause) if _OUT_OF_MEMORY.search(cause) else kind(cause)
 
 
 class Context:
@@ -129,13 +124,13 @@ class Context:
                 plan.engine, kernels or plan.kernel_cache, specialise=specialise
             )
             if self.native is None:
-                raise RunError(plan.failure(f"prepare the engine on {plan.gpu.name}"))
+                raise plan.failure(f"prepare the engine on {plan.gpu.name}")
             if profile:
                 self.native.set_optimization_profile_async(profile, stream)
             plan.library.set_scratch(self.native, scratch.address, scratch.size)
 
     def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
-        """Returns the shapes of the outputs."""
+        """Returns the shapes of the outputs, with -1 for a size that depends on the data."""
         if shapes == self._input_shapes:
             return self._output_shapes
         self._input_shapes = None
@@ -144,9 +139,10 @@ class Context:
             accepted = all(map(self.native.set_input_shape, self.plan.input_names, shapes))
             found = [self.native.get_tensor_shape(name) for name in self.plan.output_names]
             # A shape that TensorRT could not work out has a negative length, which len() refuses.
-            if not accepted or any(s.__len__() < 0 or min(s, default=0) < 0 for s in found):
+            least = -1 if self.plan.library.quirks.has_data_sizes else 0
+            if not accepted or any(s.__len__() < 0 or min(s, default=0) < least for s in found):
                 doing = f"run the model on shapes {[list(shape) for shape in shapes]}"
-                raise CallError(self.plan.failure(doing))
+                raise self.plan.failure(doing, CallError)
         self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
         return self._output_shapes
 
@@ -154,12 +150,15 @@ class Context:
         """Those of the inputs, then those of the outputs."""
         with self._lock:
             if not all(map(self.native.set_tensor_address, self._names, addresses)):
-                raise RunError(self.plan.failure("take the tensors"))
+                raise self.plan.failure("take the tensors")
 
     def enqueue(self, stream: int) -> None:
         with self._lock:
-            if not self.native.execute_async_v3(stream):
-                raise RunError(self.plan.failure("run the engine"))
+            run = self.native.execute_async_v3
+            # On a default stream TensorRT would wait for the whole GPU.
+            is_default = stream in cuda.DEFAULT_STREAMS
+            if not (self.plan.detour.run(stream, run) if is_default else run(stream)):
+                raise self.plan.failure("run the engine")
 
     def __del__(self) -> None:
         # Before the configuration, the kernel cache and the engine, which it points into.

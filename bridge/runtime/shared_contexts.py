@@ -1,24 +1,31 @@
 """Runs the shapes that have no CUDA graph, on one context for each profile.
 
-docs/performance.md gives the faults of TensorRT-RTX 1.5 that the renewals here work around.
+docs/workarounds.md gives the faults that the renewals here work around.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import random
 from collections.abc import Callable, Iterator, Sequence
 
-from bridge.runtime import cuda
+from bridge.runtime import cuda, sized_by_data
 from bridge.runtime.one_thread import OneThread
 from bridge.runtime.plan import Context, Plan, Shape
 from bridge.runtime.scratch import Scratch
 from bridge.runtime.work import Allocate, Work
+from graph_fixes.quirks import Fault
 
 # The first shapes need the most kernels, so the first context compiles on every core.
 _FIRST_LIFE = 8
 # A kernel cache keeps 60 KB for each kind of product at each shape. A copy has the kernels alone.
 _MOST_SHAPES = 4096
+# A context keeps about 0.5 KB of host memory for each layer and change of shape until it ends. And
+# some 0.5 MB of each context is never returned, so lives are long.
+_LONGEST_LIFE = 8000
+_MOST_LAYER_CHANGES = 500_000
 
 
 class SharedContexts:
@@ -43,12 +50,16 @@ class SharedContexts:
                 context = held.context
                 assert context is not None
                 changes = context.shape_changes
-                addresses = [*inputs, *allocate(context.set_shapes(work.shapes))]
+                shapes = context.set_shapes(work.shapes)
+                if sized_by_data.has_unknown_size(shapes):
+                    inputs = [a or self._spare(work, i) for i, a in enumerate(inputs)]
+                    return sized_by_data.run(context, work, inputs, allocate, stream)
+                addresses = [*inputs, *allocate(shapes)]
                 context.set_addresses([a or self._spare(work, i) for i, a in enumerate(addresses)])
                 if context.shape_changes == changes:
                     context.enqueue(stream)
                 else:
-                    held.shapes.add(work.shapes)
+                    held.note(work.shapes)
                     self._in_thread(work, lambda: context.enqueue(stream))
             finally:
                 self._scratch.mark(stream)
@@ -84,12 +95,20 @@ class _ProfileContext:
         self._plan, self._profile = plan, profile
         self._kernels = plan.kernel_cache
         self._generation = 0
+        self._races = plan.library.quirks.has(Fault.RACING_CONTEXTS)
+        self._grows = plan.library.quirks.has(Fault.GROWING_CONTEXTS)
+        layers = max(plan.engine.num_layers // plan.engine.num_optimization_profiles, 1)
+        self._life = min(_LONGEST_LIFE, _MOST_LAYER_CHANGES // layers) if self._grows else math.inf
 
     @property
     def is_spent(self) -> bool:
-        life = _FIRST_LIFE if self._generation == 1 else self._plan.context_life
-        context = self.context
+        is_first = self._generation == 1 and (self._races or self._grows)
+        life, context = _FIRST_LIFE if is_first else self._life, self.context
         return not context or context.shape_changes >= life or len(self.shapes) >= _MOST_SHAPES
+
+    def note(self, shapes: tuple[Shape, ...]) -> None:
+        if self._grows:
+            self.shapes.add(shapes)
 
     def renew(self, scratch: Scratch, stream: int) -> None:
         if self.context is not None:
@@ -99,7 +118,7 @@ class _ProfileContext:
         if self._generation == 1 or len(self.shapes) >= _MOST_SHAPES:
             self._kernels = self._plan.copy_of_kernels(self._kernels)
             self.shapes.clear()
-        with _one_core() if self._generation else contextlib.nullcontext():
+        with _one_core() if self._generation and self._races else contextlib.nullcontext():
             self.context = Context(
                 self._plan,
                 self._profile,
@@ -113,9 +132,12 @@ class _ProfileContext:
 
 @contextlib.contextmanager
 def _one_core() -> Iterator[None]:
-    """For the threads that a context starts, which race at a change of shape if run at once."""
+    """For the threads that a context starts, which race at a change of shape if run at once.
+
+    The core is drawn by lot: a process id is the same in every container of a host.
+    """
     allowed = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [allowed[os.getpid() % len(allowed)]])
+    os.sched_setaffinity(0, [random.SystemRandom().choice(allowed)])
     try:
         yield
     finally:

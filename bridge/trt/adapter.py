@@ -1,53 +1,29 @@
-"""The one place that knows how TensorRT 10, TensorRT 11 and TensorRT-RTX differ."""
+"""One interface to the Python APIs of TensorRT 10, TensorRT 11 and TensorRT-RTX."""
 
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import importlib
-import importlib.util
-import math
+import os
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from bridge.errors import UsageError
-from bridge.options import LIBRARIES
-
-RTX = "tensorrt_rtx"
-# The last release known to load engines on Hopper (H100, H200).
-_RTX_FOR_HOPPER = "1.5.0.114"
-_LONGEST_CONTEXT_LIFE = 8000
-_MOST_LAYER_CHANGES = 500_000
-
-
-def choose(preferred: str | None = None) -> str:
-    """The name of the module to build with."""
-    for name in [preferred] if preferred else LIBRARIES:
-        if importlib.util.find_spec(name):
-            return name
-    package = (preferred or RTX).replace("_", "-")
-    raise UsageError(f"{package} is not installed.", f"Run: pip install {package}")
+from bridge.errors import UsageError, summary
+from graph_fixes import quirks
 
 
 @functools.cache
 def library(name: str) -> Library:
     """One for each process, since TensorRT keeps the first logger that it is given."""
-    return Library(choose(name))
+    return Library(name)
 
 
-def install_advice(name: str, version: str, capability: tuple[int, int]) -> str | None:
-    """What to install, where this release is known to refuse this GPU."""
-    if name == RTX and capability == (9, 0) and _release(version) > _release(_RTX_FOR_HOPPER):
-        return (
-            f"TensorRT-RTX {version} does not run on Hopper GPUs (H100, H200). "
-            f"Run: pip install tensorrt-rtx=={_RTX_FOR_HOPPER}, and build again."
-        )
-    return None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
+def package_of(name: str) -> str:
+    return name.replace("_", "-")
 
 
 class KernelCache(NamedTuple):
@@ -71,22 +47,50 @@ class KernelCache(NamedTuple):
 class Library:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.api: Any = importlib.import_module(name)
-        self.version: str = self.api.__version__
-        self.is_rtx = name == RTX
+        try:
+            self.api: Any = importlib.import_module(name)
+            self.version: str = self.api.__version__
+        except (ImportError, OSError, AttributeError) as error:
+            is_absent = isinstance(error, ModuleNotFoundError) and error.name == name
+            how = "is not installed." if is_absent else f"cannot be imported. {summary(error)}"
+            raise UsageError(f"{package_of(name)} {how}", _install(name)) from error
+        if (found := quirks.of(name, self.version)) is None:
+            raise UsageError(f"{package_of(name)} {self.version} is too old.", _install(name))
+        self.quirks = found
         self.verbose = False
         # Held for every call on an engine or context. TensorRT-RTX 1.5 crashes if one thread
         # enqueues while another makes a context. Replaying a CUDA graph needs no lock.
         self.lock = threading.RLock()
         self._errors: collections.deque[str] = collections.deque(maxlen=64)
         self.logger = self._make_logger()
-        if not self.is_rtx:
+        if self.quirks.has_plugins:
             self.api.init_libnvinfer_plugins(self.logger, "")
+
+    def __str__(self) -> str:
+        return f"{self.quirks.title} {self.version}"
 
     @property
     def opset(self) -> int:
-        """The opset to export at: 23 brings fused attention."""
-        return 23 if self.is_rtx or _release(self.version) >= (10, 15) else 20
+        return self.quirks.opset
+
+    def load_plugins(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        for path in paths:
+            if not self.quirks.has_plugins:
+                raise UsageError(
+                    f"{self.quirks.title} takes no plugins, so {path} cannot be loaded.",
+                    'Install TensorRT 10 or 11, and pass Options(library="tensorrt").',
+                )
+            try:
+                # Older plugins register themselves as they load; newer ones list their creators.
+                loaded = ctypes.CDLL(os.path.abspath(os.path.expanduser(path)))
+            except OSError as error:
+                raise UsageError(f"The plugin {path} cannot be loaded. {summary(error)}") from error
+            if hasattr(loaded, "setLoggerFinder"):
+                self.api.get_plugin_registry().load_library(loaded._name)
+
+    def plugin_operators(self) -> frozenset[str]:
+        creators = self.api.get_plugin_registry().all_creators if self.quirks.has_plugins else ()
+        return frozenset(creator.name for creator in creators)
 
     @functools.cached_property
     def runtime(self) -> Any:
@@ -104,19 +108,21 @@ class Library:
             1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
 
-    def create_config(self, builder: Any, target_gpu: str | None) -> Any:
+    def create_config(self, builder: Any, target_gpu: str | None, *, tf32: bool = True) -> Any:
         config = builder.create_builder_config()
         # Layer names in profiles then lead back to nodes, and so to source lines.
         config.profiling_verbosity = self.api.ProfilingVerbosity.DETAILED
         # Not REQUIRE_USER_ALLOCATION, which NVIDIA advises for CUDA graphs: with it, TensorRT-RTX
         # 1.5 crashes the process at the first call of any engine with dynamic shapes.
+        if not tf32:
+            config.clear_flag(self.api.BuilderFlag.TF32)
         if target_gpu:
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.compute_capability(target_gpu), 0)
         return config
 
     def compute_capability(self, target_gpu: str) -> Any:
-        if not self.is_rtx:
+        if not self.quirks.compiles_on_load:
             raise UsageError(
                 "target_gpu needs TensorRT-RTX; TensorRT builds for the GPU that it finds."
             )
@@ -129,7 +135,7 @@ class Library:
         raise UsageError(f"target_gpu is {target_gpu!r}; choose one of {choices}.")
 
     def create_kernel_cache(self, engine: Any) -> KernelCache | None:
-        if not self.is_rtx:
+        if not self.quirks.compiles_on_load:
             return None
         config = engine.create_runtime_config()
         return KernelCache(engine, config, config.create_runtime_cache())
@@ -143,7 +149,7 @@ class Library:
         default compiles them in the background, so a CUDA graph would freeze the generic ones.
         """
         user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
-        if not self.is_rtx:
+        if not self.quirks.compiles_on_load:
             return engine.create_execution_context(user_managed), None
         strategies = self.api.DynamicShapesKernelSpecializationStrategy
         config = engine.create_runtime_config()
@@ -154,30 +160,19 @@ class Library:
         config.set_runtime_cache(kernel_cache.native)
         return engine.create_execution_context(config), (kernel_cache, config)
 
-    def context_life(self, engine: Any) -> float:
-        """After how many changes of shape a context should make way for a new one.
-
-        TensorRT-RTX 1.5 keeps about 0.5 KB of host memory for each layer and change, until the
-        context ends. And it never returns some 0.5 MB of each context, so lives are long.
-        """
-        if not self.is_rtx:
-            return math.inf
-        layers = max(engine.num_layers // engine.num_optimization_profiles, 1)
-        return min(_LONGEST_CONTEXT_LIFE, _MOST_LAYER_CHANGES // layers)
-
     def scratch_size(self, engine: Any) -> int:
-        is_first_of_ten = not self.is_rtx and _release(self.version) == (10, 0)
-        return engine.device_memory_size if is_first_of_ten else engine.device_memory_size_v2
+        is_sized = self.quirks.has_sized_scratch
+        return engine.device_memory_size_v2 if is_sized else engine.device_memory_size
 
     def set_scratch(self, context: Any, address: int, size: int) -> None:
-        if not self.is_rtx and _release(self.version) == (10, 0):
-            context.device_memory = address
-        else:
+        if self.quirks.has_sized_scratch:
             context.set_device_memory(address, size)
+        else:
+            context.device_memory = address
 
     def can_capture(self, context: Any, stream: int) -> bool:
-        """TensorRT itself has no such question: there, the capture fails."""
-        return not self.is_rtx or context.is_stream_capturable(stream)
+        """TensorRT 10 and 11 have no such question: there, the capture fails."""
+        return not self.quirks.compiles_on_load or context.is_stream_capturable(stream)
 
     def _make_logger(self) -> Any:
         base: Any = self.api.ILogger
@@ -191,3 +186,8 @@ class Library:
                     print(f"[TensorRT] {message}", file=sys.stderr)
 
         return Logger()
+
+
+def _install(name: str) -> str:
+    is_recommended = quirks.RECOMMENDED.startswith(f"{package_of(name)}=")
+    return f"Run: pip install {quirks.RECOMMENDED if is_recommended else '--upgrade ' + name}"

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import bridge
-from bridge import trt
 from models import BACKEND, HAS_GPU, assert_matches, convert
 
 ROOT = Path(bridge.__file__).parent.parent
@@ -124,12 +123,6 @@ def test_progress_shows_on_a_terminal_and_nothing_else_is_printed_or_left(tmp_pa
     assert b"exporting to ONNX" in shown
     assert b"Warning" not in shown and b"torchvision" not in shown
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-def test_the_version_to_install_on_hopper():
-    assert "tensorrt-rtx==1.5.0.114" in trt.install_advice(trt.RTX, "1.7.1.3", (9, 0))
-    assert trt.install_advice(trt.RTX, "1.7.1.3", (8, 9)) is None
-    assert trt.install_advice(trt.RTX, "1.5.0.114", (9, 0)) is None
 
 
 @pytest.mark.parametrize(

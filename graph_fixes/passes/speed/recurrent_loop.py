@@ -7,7 +7,7 @@
             for both directions, and the gates
 
 TensorRT's own lowering launches twice as many kernels, and launches are what a step costs. This is
-not among the passes of `fix`: it runs on the builder's copy, so the bundle keeps its LSTM nodes.
+one of the engine's passes, so the bundle's graph keeps its LSTM nodes.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MOST_SUMMED = 128
 
 @rule("LSTM", "GRU")
 def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
-    if not _is_plain(node):
+    if not edit.target.quirks.fuses_plain_forms or not _is_plain(node):
         return None
     x, w, r = node.inputs[0], node.inputs[1].values, node.inputs[2].values
     backwards = _REVERSED[node.attrs.get("direction", "forward")]

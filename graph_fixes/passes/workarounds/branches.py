@@ -15,7 +15,10 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.infer import infer
+from graph_fixes.model import Model
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
+from graph_fixes.target import Target
 
 _INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
@@ -25,7 +28,7 @@ def branches(node: gs.Node, edit: Rewriter) -> Replacement:
     then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
     if (known := query.scalar(node.inputs[0])) is not None:
         return _inlined(then if known else otherwise, None, edit)
-    if is_static_branching(node, edit.model.graph):
+    if can_branch(node, edit.model, edit.target):
         return None
     pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
     if any(a.shape is None or a.dtype is None or query.rank(a) != query.rank(b) for a, b in pairs):
@@ -35,10 +38,12 @@ def branches(node: gs.Node, edit: Rewriter) -> Replacement:
     return [_chosen(condition, first, second, edit) for first, second in zip(*results, strict=True)]
 
 
-def is_static_branching(node: gs.Node, main: gs.Graph) -> bool:
+def can_branch(node: gs.Node, model: Model, target: Target) -> bool:
+    if not target.quirks.has(Fault.DYNAMIC_BRANCH):
+        return True
     then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
     inner = [t for graph in (then, otherwise) for n in graph.nodes for t in n.outputs]
-    tensors = [t for t in (*main.inputs, *query.captured(node), *inner) if not t.is_empty()]
+    tensors = [t for t in (*model.graph.inputs, *query.captured(node), *inner) if not t.is_empty()]
     pairs = zip(then.outputs, otherwise.outputs, strict=True)
     is_alike = all(query.same_shape(first.shape, second.shape) for first, second in pairs)
     return is_alike and all(query.is_static(tensor.shape) for tensor in tensors)

@@ -19,6 +19,7 @@ import onnx_graphsurgeon as gs
 from graph_fixes import query
 from graph_fixes.build import Builder
 from graph_fixes.model import Model
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Changes, Pass, redirect
 from graph_fixes.target import Target
 
@@ -48,7 +49,7 @@ counted_loop = Pass("counted_loop", _run)
 def misses_its_end(loop: gs.Node, model: Model, target: Target) -> bool:
     """Whether TensorRT-RTX would have to count steps beside a condition, or within it."""
     is_static = all(query.is_static(tensor.shape) for tensor in model.graph.inputs)
-    if target.has_plugins or is_static or query.operand(loop, 1) is None:
+    if not target.quirks.has(Fault.COUNTED_LOOP) or is_static or query.operand(loop, 1) is None:
         return False
     body = loop.attrs["body"]
     counts = {body.inputs[0].name}

@@ -13,10 +13,11 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("GridSample")
+@rule("GridSample", fault=Fault.LINEAR_GRID_SAMPLE)
 def grid_sample(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.attrs.get("mode") != "linear":
         return None

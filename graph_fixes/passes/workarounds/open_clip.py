@@ -14,10 +14,11 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("Clip")
+@rule("Clip", fault=Fault.FINITE_CLIP)
 def open_clip(node: gs.Node, edit: Rewriter) -> Replacement:
     result, bounds = node.inputs[0], [query.operand(node, index) for index in (1, 2)]
     low, high = map(query.scalar, bounds)

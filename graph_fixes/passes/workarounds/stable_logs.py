@@ -15,10 +15,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("LogSoftmax", "ReduceLogSumExp")
+@rule("LogSoftmax", "ReduceLogSumExp", fault=Fault.OVERFLOWING_LOGS)
 def stable_logs(node: gs.Node, edit: Rewriter) -> Replacement:
     source, is_softmax = node.inputs[0], node.op == "LogSoftmax"
     axes = [node.attrs.get("axis", -1)] if is_softmax else query.reduced_axes(node)

@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("Trilu")
+@rule("Trilu", fault=Fault.LOWER_TRIANGLE)
 def upper_triangle(node: gs.Node, edit: Rewriter) -> Replacement:
     return None if "upper" in node.attrs else edit.op("Trilu", *node.inputs, upper=1)

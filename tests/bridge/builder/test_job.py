@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 import bridge
+import graph_fixes
 from bridge import bundle
+from bridge.builder.engine_graph import engine_graph
 from bridge.builder.job import BuildJob
 from bundles import contents, copy_of_tagger, start_python
 
@@ -27,10 +29,9 @@ def folder(tmp_path):
 
 def job_for(folder, **options):
     manifest = bundle.Manifest.read(folder)
-    graph, profiles = folder / "model.onnx", dict(enumerate(manifest.profiles))
-    return BuildJob(
-        graph, folder / "new.plan", manifest.signature, profiles, bridge.Options(**options)
-    )
+    stored, chosen = folder / "model.onnx", bridge.Options(**options)
+    graph = engine_graph(graph_fixes.load(stored), manifest.signature, manifest.profiles, chosen)
+    return BuildJob(graph, stored, folder / "new.plan", manifest.signature, [0, 1], chosen)
 
 
 def builder_of(parent):

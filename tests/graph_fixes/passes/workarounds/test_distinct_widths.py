@@ -3,8 +3,8 @@ import onnx
 import pytest
 import torch
 
-from bridge.builder.distinct_widths import distinct_widths
-from graphs import builds, lines_of, normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
+from graphs import builds, lines_of, normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 
@@ -29,13 +29,13 @@ def test_each_depth_gets_a_width_of_its_own():
         up=normal(16, 24) / 4,
         bias=normal(16),
     )
-    result = respelled(distinct_widths, model)
+    result = rewritten(distinct_widths, model)
 
     assert widths(result) == [32, 16, 16, 24, 40]
     assert lines_of(result, "Slice") == [1, 5]
     for feed in ({"x": normal(n, 8)} for n in (1, 40)):
         np.testing.assert_allclose(*run(result, feed), *run(model, feed), atol=1e-4, strict=True)
-    assert ops(respelled(distinct_widths, result)) == ops(result)
+    assert ops(rewritten(distinct_widths, result)) == ops(result)
     assert builds(result, n=(1, 40, 80))
 
 
@@ -46,7 +46,7 @@ def test_fixed_rows_one_depth_or_a_long_one_are_left_alone(rows, depth):
         y = MatMul(h, b)
     }}"""
     model = parse(text, a=normal(depth, 16), b=normal(16, 16))
-    assert ops(respelled(distinct_widths, model)) == ["MatMul", "MatMul"]
+    assert ops(rewritten(distinct_widths, model)) == ["MatMul", "MatMul"]
 
 
 @pytest.mark.gpu

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.builder.shifted_chains import shifted_chains
-from graphs import normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.shifted_chains import shifted_chains
+from graphs import normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 NUMBERS = {"zero": [0], "one": [1], "last": [-1], "end": [10**6], "order": np.roll(range(1024), 1)}
@@ -31,7 +31,7 @@ def chain(step, dtype="float", op="Add", first="x0 = Identity(x)", result=None):
 )
 def test_a_chain_is_cut_and_gives_the_same(step, dtype, op, x):
     model = chain(STEPS[step], dtype, op)
-    result = respelled(shifted_chains, model)
+    result = rewritten(shifted_chains, model)
     assert ops(result).count("ReduceSum") == 3
     np.testing.assert_array_equal(*run(result, {"x": x}), *run(model, {"x": x}), strict=True)
 
@@ -47,7 +47,7 @@ def test_a_chain_is_cut_and_gives_the_same(step, dtype, op, x):
     ids=["one place", "one reader", "a kernel for each step", "sizes"],
 )
 def test_a_chain_that_does_not_double_is_left_alone(model):
-    assert "ReduceSum" not in ops(respelled(shifted_chains, model))
+    assert "ReduceSum" not in ops(rewritten(shifted_chains, model))
 
 
 def smoothed(x):

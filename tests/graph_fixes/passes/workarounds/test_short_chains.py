@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.builder.short_chains import short_chains
-from graphs import normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.short_chains import short_chains
+from graphs import normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 
@@ -14,14 +14,14 @@ def chain(step, side=3):
 
 def test_repeated_squaring_is_cut_and_gives_the_same():
     model, feed = chain("MatMul({0}, {0})"), {"x0": np.eye(3, dtype="f") + normal(2, 3, 3) / 1000}
-    result = respelled(short_chains, model)
+    result = rewritten(short_chains, model)
     assert ops(result).count("CumSum") == 2
     np.testing.assert_array_equal(*run(result, feed), *run(model, feed), strict=True)
 
 
 @pytest.mark.parametrize(("step", "side"), [("MatMul({0}, x0)", 3), ("MatMul({0}, {0})", 5)])
 def test_a_plain_chain_or_larger_matrices_are_left_alone(step, side):
-    assert "CumSum" not in ops(respelled(short_chains, chain(step, side)))
+    assert "CumSum" not in ops(rewritten(short_chains, chain(step, side)))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.builder.crowded_scatter import crowded_scatter
-from graphs import builds, lines_of, normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.crowded_scatter import crowded_scatter
+from graphs import builds, lines_of, normal, ops, parse, rewritten, run
 from mending import integers
 from models import assert_matches, convert
 
@@ -20,7 +20,7 @@ def test_results_stay_the_same(n, k):
     # Each place has one value, so the order of the writes does not matter.
     feed = {"x": normal(n, 3, 2), "i": places}
     feed["u"] = normal(n, 3, 2, seed=2)[places[..., 0], places[..., 1]]
-    result = respelled(crowded_scatter, model)
+    result = rewritten(crowded_scatter, model)
 
     assert lines_of(result, "Pad") == [1]
     np.testing.assert_array_equal(*run(result, feed), *run(model, feed), strict=True)
@@ -28,7 +28,7 @@ def test_results_stay_the_same(n, k):
 
 @pytest.mark.parametrize("kind", ["float", "float16", "bfloat16", "int32", "int64", "bool"])
 def test_every_type_builds(kind):
-    result = respelled(crowded_scatter, scatter("n", "k, 1", "k", kind))
+    result = rewritten(crowded_scatter, scatter("n", "k, 1", "k", kind))
     assert builds(result, n=(1, 4, 9), k=(0, 4, 500))
 
 
@@ -36,7 +36,7 @@ def test_every_type_builds(kind):
     "shapes", [("8, 3", "8, 1", "8, 3"), ("n, 5", "n, 4, 2", "n, 4"), ("n, 3", "1, 1", "1, 3")]
 )
 def test_enough_places_are_left_alone(shapes):
-    assert ops(respelled(crowded_scatter, scatter(*shapes))) == ["ScatterND"]
+    assert ops(rewritten(crowded_scatter, scatter(*shapes))) == ["ScatterND"]
 
 
 def test_an_engine_writes_a_last_index_after_many_repeats():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.builder.subtracted_products import subtracted_products
-from graphs import lines_of, normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.subtracted_products import subtracted_products
+from graphs import lines_of, normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 
@@ -19,7 +19,7 @@ def differences(rows):
 
 def test_a_subtracted_product_is_negated_and_added():
     model, feed = differences("n"), {"x": normal(5, 8), "c": normal(5, 8, seed=1)}
-    result = respelled(subtracted_products, model)
+    result = rewritten(subtracted_products, model)
 
     assert ops(result) == ["MatMul", "Sub", "Neg", "Add", "Max"]
     assert lines_of(result, "Add") == [3]
@@ -27,7 +27,7 @@ def test_a_subtracted_product_is_negated_and_added():
 
 
 def test_fixed_sizes_are_left_alone():
-    assert ops(respelled(subtracted_products, differences(5))) == ops(differences(5))
+    assert ops(rewritten(subtracted_products, differences(5))) == ops(differences(5))
 
 
 @pytest.mark.gpu

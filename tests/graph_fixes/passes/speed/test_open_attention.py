@@ -3,18 +3,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bridge.builder.open_attention import open_attention
-from graphs import lines_of, normal, ops, parse, respelled, run
+from graph_fixes.passes.speed.open_attention import open_attention
+from graphs import lines_of, normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 LOOP = "z = RNN<hidden_size = 1>(step, step, step)"
 
 
-def attention(call, key_heads=4, beside="z = Identity(step)", dtype="float16"):
+def attention(call, key_heads=4, beside="", dtype="float16"):
+    rank, beside = ("[1, 1, 1, 1]", beside) if beside else ("[1, 1, 1]", "z = Neg(step)")
     return parse(
         f"""
         g ({dtype}[1, 4, seq, 8] q, {dtype}[1, {key_heads}, seq, 8] k, bool[seq, seq] mask,
-           {dtype}[seq, seq] bias) => ({dtype}[1, 4, seq, 8] y) {{
+           {dtype}[seq, seq] bias) => ({dtype}[1, 4, seq, 8] y, float{rank} z) {{
             y = {call}
             {beside}
         }}""",
@@ -34,7 +35,7 @@ def attention(call, key_heads=4, beside="z = Identity(step)", dtype="float16"):
 )
 def test_it_gives_the_same(call, key_heads, beside):
     model = attention(call, key_heads, beside)
-    result = respelled(open_attention, model)
+    result = rewritten(open_attention, model)
     values = {"q": normal(1, 4, 6, 8), "k": normal(1, key_heads, 6, 8), "bias": normal(6, 6)}
     feed = {name: array.astype(np.float16) for name, array in values.items()}
     feed["mask"] = np.eye(6, dtype=bool) | (normal(6, 6) > 0)
@@ -53,7 +54,7 @@ def test_it_gives_the_same(call, key_heads, beside):
     ids=["causal", "grouped", "float32"],
 )
 def test_the_operator_stays_where_it_is_as_fast(model):
-    assert "Attention" in ops(respelled(open_attention, model))
+    assert "Attention" in ops(rewritten(open_attention, model))
 
 
 class Block(torch.nn.Module):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.builder.small_products import spell_out_small_products
-from graphs import builds, normal, ops, parse, respelled, run
+from graph_fixes.passes.workarounds.small_products import small_products
+from graphs import builds, normal, ops, parse, rewritten, run
 from models import assert_matches, convert
 
 
@@ -15,7 +15,7 @@ def test_small_products_become_equal_sums():
         y = Gemm<transA = 1, transB = 1, alpha = 0.5, beta = 2.0>(a, b, c)
     }""")
     feeds = {"points": normal(4, 5, 3), "turn": normal(3, 3), "a": normal(6, 2), "b": normal(3, 6)}
-    result = respelled(spell_out_small_products, model)
+    result = rewritten(small_products, model)
 
     assert not {"MatMul", "Gemm"} & set(ops(result))
     for actual, expected in zip(run(result, feeds), run(model, feeds), strict=True):
@@ -28,13 +28,13 @@ def test_other_products_stay(dtype, rows):
     model = parse(f"""g ({dtype}[{rows}, 16] a, {dtype}[16, 16] b) => ({dtype}[{rows}, 16] y) {{
         y = MatMul(a, b)
     }}""")
-    assert ops(respelled(spell_out_small_products, model)) == ["MatMul"]
+    assert ops(rewritten(small_products, model)) == ["MatMul"]
 
 
 def test_a_long_chain_keeps_its_later_products():
     steps = "\n".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(24))
-    result = respelled(
-        spell_out_small_products, parse(f"g (float[3, 3] x0) => (float[3, 3] x24) {{ {steps} }}")
+    result = rewritten(
+        small_products, parse(f"g (float[3, 3] x0) => (float[3, 3] x24) {{ {steps} }}")
     )
     assert ops(result).count("MatMul") == 22
 

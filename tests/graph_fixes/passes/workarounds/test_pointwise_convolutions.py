@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bridge.builder.pointwise_convolutions import pointwise_convolutions
-from graphs import builds, normal, parse, respelled, run
+from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
+from graphs import builds, normal, parse, rewritten, run
 
 
 def convolution(batch=1, filters=256, taps=1, attributes=""):
@@ -21,7 +21,7 @@ def dilations(model):
 )
 def test_a_wide_one_is_dilated_and_computes_the_same(attributes):
     model, feed = convolution("n", attributes=attributes), {"x": normal(2, 512, 5, 5)}
-    result = respelled(pointwise_convolutions, model)
+    result = rewritten(pointwise_convolutions, model)
 
     assert dilations(result) == [[2, 2]]
     np.testing.assert_allclose(*run(result, feed), *run(model, feed), atol=1e-5, strict=True)
@@ -39,4 +39,4 @@ def test_a_wide_one_is_dilated_and_computes_the_same(attributes):
     ids=["fixed", "narrow", "three taps", "automatic padding"],
 )
 def test_others_are_left_alone(model):
-    assert dilations(respelled(pointwise_convolutions, model)) == []
+    assert dilations(rewritten(pointwise_convolutions, model)) == []

@@ -1,13 +1,12 @@
-import functools
-
 import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
 
-from bridge.builder.distinct_rows import distinct_rows
-from graphs import builds, lines_of, normal, ops, parse, respelled, run
+from graph_fixes import Target
+from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
+from graphs import builds, lines_of, normal, ops, parse, rewritten, run
 from models import convert
 
 BLOCK = parse(
@@ -38,7 +37,7 @@ def rows_of_products(model, x):
 
 
 def test_two_kinds_never_have_as_many_rows():
-    result = respelled(distinct_rows, BLOCK)
+    result = rewritten(distinct_rows, BLOCK)
 
     assert rows_of_products(result, normal(2, 5, 8)) == [12, 12, 13, 13, 10, 11]
     for seq in range(1, 10):
@@ -51,13 +50,13 @@ def test_two_kinds_never_have_as_many_rows():
 
 @pytest.mark.parametrize("sizes", [(1, 1), (3, 7), (0, 7), (3, 0)])
 def test_results_stay_the_same(sizes):
-    feed, result = {"x": normal(*sizes, 8)}, respelled(distinct_rows, BLOCK)
+    feed, result = {"x": normal(*sizes, 8)}, rewritten(distinct_rows, BLOCK)
     np.testing.assert_allclose(*run(result, feed), *run(BLOCK, feed), atol=1e-4, strict=True)
 
 
 def test_pinned_shapes_get_no_spare_rows():
     pins = [{"x": (2, 5, 8)}, {"x": (1, 1, 8)}]
-    result = respelled(functools.partial(distinct_rows, pins=pins), BLOCK)
+    result = rewritten(distinct_rows, BLOCK, Target(pinned_shapes=pins))
 
     assert set(rows_of_products(result, normal(2, 5, 8))) == {10}
     assert set(rows_of_products(result, normal(1, 1, 8))) == {1}
@@ -75,7 +74,7 @@ def test_products_that_cannot_be_confused_are_left_alone(rows, depth, width):
         y = MatMul(h, b)
     }}"""
     model = parse(text, a=normal(depth, width), b=normal(width, depth))
-    assert ops(respelled(distinct_rows, model)) == ["MatMul", "MatMul"]
+    assert ops(rewritten(distinct_rows, model)) == ["MatMul", "MatMul"]
 
 
 def test_fixed_inputs_are_left_alone_where_the_graph_does_not_know_its_rows():
@@ -87,8 +86,8 @@ def test_fixed_inputs_are_left_alone_where_the_graph_does_not_know_its_rows():
         y = MatMul(h, b)
     }"""
     model = parse(text, a=normal(16, 32), b=normal(32, 16))
-    step = functools.partial(distinct_rows, pins=[{"x": (6, 16)}])
-    assert ops(respelled(step, model)) == ops(model)
+    target = Target(pinned_shapes=[{"x": (6, 16)}])
+    assert ops(rewritten(distinct_rows, model, target)) == ops(model)
 
 
 @pytest.mark.gpu

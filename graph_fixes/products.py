@@ -1,0 +1,36 @@
+"""MatMul and Gemm with a weight, seen alike."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from graph_fixes import query
+from graph_fixes.build import Builder
+
+PRODUCTS = ("MatMul", "Gemm")
+
+
+def has_dynamic_rows(node: gs.Node) -> bool:
+    """Whether it multiplies a varying number of rows by a floating-point matrix of fixed size."""
+    if node.op not in PRODUCTS or not query.is_standard(node) or node.attrs.get("transA"):
+        return False
+    rows, weight = node.inputs[:2]
+    is_matrix = query.is_static(weight.shape) and len(weight.shape) == 2 and 0 not in weight.shape
+    is_fixed = rows.shape is not None and query.is_static(rows.shape[:-1])
+    return is_matrix and weight.dtype in query.FLOAT_TYPES and not is_fixed
+
+
+def depth_and_width(node: gs.Node) -> tuple[int, int]:
+    depth, width = node.inputs[1].shape
+    return (width, depth) if node.attrs.get("transB") else (depth, width)
+
+
+def with_bias(result: gs.Tensor, node: gs.Node, edit: Builder) -> gs.Tensor:
+    """`result`, plus what a Gemm adds to its product."""
+    if (bias := query.operand(node, 2)) is None:
+        return result
+    return edit.op("Add", result, scaled(bias, node.attrs.get("beta", 1.0), edit))
+
+
+def scaled(tensor: gs.Tensor, factor: float, edit: Builder) -> gs.Tensor:
+    return tensor if factor == 1 else edit.op("Mul", tensor, factor)

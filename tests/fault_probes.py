@@ -1,0 +1,258 @@
+"""For each fault in the table of quirks, a graph that shows it once its workaround is off.
+
+As a program it probes the fault that is named, and prints whether it was seen. A
+probe needs a process of its own, since the fault may be a crash or a hang.
+"""
+
+import contextlib
+import itertools
+import random
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+
+import bridge
+import graph_fixes
+import graphs
+from bridge import cache, trt
+from bridge.builder.plans import building
+from bridge.export import Request, export
+from graph_fixes.quirks import Fault
+from graphs import normal, parse
+
+SEEN = "THE FAULT IS THERE"
+LIBRARY = trt.library(trt.choose())
+
+
+@contextlib.contextmanager
+def without(*faults):
+    before = LIBRARY.quirks
+    LIBRARY.quirks = replace(before, faults=before.faults - set(faults))
+    try:
+        yield
+    finally:
+        LIBRARY.quirks = before
+
+
+def engine_of(model, feed, skip=(), **ranges):
+    options = bridge.Options(verify=False, cache=False, max_cuda_graphs=0, skip_passes=skip)
+    return bridge.export_and_build(model, (), feed, profiles=ranges or None, options=options)
+
+
+def is_wrong(model, *feeds, skip=(), tolerance=2e-2, **ranges):
+    engine = engine_of(model, feeds[0], skip, **ranges)
+    for feed in feeds:
+        expected = graphs.run(model, feed)
+        try:
+            actual = engine.run(list(feed.values()))
+        except bridge.RunError:
+            return True
+        pairs = zip(actual, expected, strict=True)
+        if not all(
+            a.shape == b.shape and np.allclose(a, b, tolerance, tolerance) for a, b in pairs
+        ):
+            return True
+    return False
+
+
+def plan_bytes(model, **ranges):
+    """None if the builder crashes or takes too long."""
+    exported = export(model, Request(profiles=ranges or None))
+    options = bridge.Options(build_timeout=30)
+    with cache.Workspace() as folder:
+        graph_fixes.save(exported.model, path := folder / "model.onnx")
+        with (
+            contextlib.suppress(bridge.BuildError),
+            building(path, folder, exported.signature, exported.profiles, options) as plans,
+        ):
+            return (folder / plans()[0].file).stat().st_size
+    return None
+
+
+def dynamic_branch():
+    model = parse("""g (float[n, 3] x) => (float[n, 3] y) {
+        total = ReduceSum<keepdims = 0>(x)
+        zero = Constant<value_float = 0.0>()
+        c = Greater(total, zero)
+        y = If(c) <then_branch = a () => (float[n, 3] p) { p = Sin(x) },
+                   else_branch = b () => (float[n, 3] q) { q = Cos(x) }>
+    }""")
+    return is_wrong(model, {"x": abs(normal(4, 3))}, {"x": -abs(normal(7, 3))}, n=(1, 4, 8))
+
+
+def counted_loop():
+    text = """g (float[n, 3] x) => (float[n, 3] y) {
+        y = Loop(count, yes, x) <body = step (int64 i, bool c, float[n, 3] old)
+            => (bool d, float[n, 3] new) { d = Identity(c) new = Add(old, x) }>
+    }"""
+    model = parse(text, count=np.array(5), yes=np.array(True))
+    return is_wrong(model, {"x": normal(4, 3)}, skip=["counted_loop"], n=(1, 4, 8))
+
+
+def linear_grid_sample():
+    text = """g (float[1, 2, 6, 6] x, float[1, 5, 5, 2] grid) => (float[1, 2, 5, 5] y) {
+        y = GridSample<mode = "linear">(x, grid)
+    }"""
+    return is_wrong(parse(text, 20), {"x": normal(1, 2, 6, 6), "grid": normal(1, 5, 5, 2) / 2})
+
+
+def lower_triangle():
+    model = parse("g (float[4, 4] x) => (float[4, 4] y) { y = Trilu(x) }")
+    return is_wrong(model, {"x": normal(4, 4)})
+
+
+def overflowing_logs():
+    model = parse("""g (float[2, 8] x) => (float[2, 8] y, float[1, 1] z) {
+        y = LogSoftmax(x)
+        z = ReduceLogSumExp(x)
+    }""")
+    return is_wrong(model, {"x": normal(2, 8) * 200})
+
+
+def finite_clip():
+    text = """g (float[3] x) => (float[3] y, float[3] z) {
+        y = Clip(x, zero)
+        z = Clip(x, one, zero)
+    }"""
+    model = parse(text, zero=np.float32(0), one=np.float32(1))
+    return is_wrong(model, {"x": np.array([-1, 2, np.inf], np.float32)})
+
+
+def always_tf32():
+    model = parse("g (float[64, 64] a, float[64, 64] b) => (float[64, 64] y) { y = MatMul(a, b) }")
+    return is_wrong(model, {"a": normal(64, 64), "b": normal(64, 64, seed=1)}, tolerance=1e-4)
+
+
+def doubling_products():
+    steps = " ".join(f"x{i + 1} = MatMul(x{i}, x{i})" for i in range(24))
+    model = parse(f"g (float[n, 3, 3] x0) => (float[n, 3, 3] x24) {{ {steps} }}")
+    with without(Fault.ALWAYS_TF32):
+        return plan_bytes(model, n=(1, 2, 4)) is None
+
+
+def doubling_shifts():
+    def size(count):
+        step = "a{0} = Slice(x{0}, one, end) b{0} = Slice(x{0}, zero, last) x{1} = Add(a{0}, b{0})"
+        steps = " ".join(step.format(i, i + 1) for i in range(count))
+        bounds = {"zero": [0], "one": [1], "last": [-1], "end": [10**6]}
+        text = f"g (float[n] x0) => (float[?] x{count}) {{ {steps} }}"
+        return plan_bytes(
+            parse(text, **{k: np.array(v) for k, v in bounds.items()}), n=(30, 90, 900)
+        )
+
+    return (size(11) or np.inf) > 4 * size(6)
+
+
+def attention_beside_loop():
+    text = """g (float16[1, 4, n, 64] q, float16[1, 4, n, 64] k, float16[1, 4, n, 64] v,
+                 float16[n, 1, 8] x) => (float16[1, 4, n, 64] y, float16[n, 1, 1, 8] z) {
+        y = Attention<is_causal = 1>(q, k, v)
+        z = LSTM<hidden_size = 8>(x, w, w)
+    }"""
+    return plan_bytes(parse(text, 23, w=normal(1, 32, 8).astype("f2")), n=(1, 8, 64)) is None
+
+
+def unfused_pointwise():
+    def layers(dilation):
+        text = f"""g (float16[n, 1024, 14, 14] x) => (float16[n, 256, 14, 14] y) {{
+            a = Conv<pads = [1, 1, 1, 1], group = 1024>(x, before)
+            b = Conv<dilations = [{dilation}, {dilation}]>(a, w, bias)
+            c = Relu(b)
+            y = Conv<pads = [1, 1, 1, 1]>(c, after)
+        }}"""
+        shapes = {"w": (256, 1024, 1, 1), "bias": (256,)}
+        shapes |= {"before": (1024, 1, 3, 3), "after": (256, 256, 3, 3)}
+        model = parse(text, **{name: normal(*s).astype("f2") for name, s in shapes.items()})
+        engine = engine_of(model, {"x": normal(2, 1024, 14, 14).astype("f2")}, n=(1, 8, 32))
+        return engine.backend.prepare(0, [(2, 1024, 14, 14)]).plan.engine.num_layers
+
+    return layers(1) > layers(2)
+
+
+def dropped_updates():
+    model = parse(
+        "g (float[n] x, int64[k, 1] i, float[k] u) => (float[n] y) { y = ScatterND(x, i, u) }"
+    )
+    feed = {"x": normal(4), "i": np.array([[0]] * 2999 + [[2]]), "u": np.ones(3000, np.float32)}
+    return is_wrong(model, feed, n=(2, 600, 3000), k=(1, 5, 3000))
+
+
+def confused_subtraction():
+    model = parse("""g (float[m, k] a, float[k, n] b, float[m, k] d, float[k, n] e, float[m, n] c)
+        => (float[m, n] y, float[m, n] z) {
+        p = MatMul(a, b)
+        y = Sub(p, c)
+        q = MatMul(d, e)
+        z = Sub(c, q)
+    }""")
+
+    def feed(m, k, n):
+        shapes = {"a": (m, k), "b": (k, n), "d": (m, k), "e": (k, n), "c": (m, n)}
+        return {name: normal(*shape, seed=ord(name)) / 2 for name, shape in shapes.items()}
+
+    feeds = feed(8, 33, 17), feed(9, 40, 20), feed(64, 64, 33), feed(1, 20, 11)
+    return is_wrong(model, *feeds, m=(1, 8, 64), k=(20, 33, 64), n=(11, 17, 33))
+
+
+def products(*widths, dtype="float16"):
+    weights = {
+        f"w{i}": (normal(depth, width, seed=i) / depth**0.5).astype(dtype)
+        for i, (depth, width) in enumerate(itertools.pairwise(widths))
+    }
+    steps = " ".join(
+        f"p{i} = MatMul(x{i}, w{i}) x{i + 1} = Softsign(p{i})" for i in range(len(weights))
+    )
+    kind = dtype.removesuffix("32")
+    head = f"g ({kind}[n, {widths[0]}] x0) => ({kind}[n, {widths[-1]}] x{len(weights)})"
+    return parse(f"{head} {{ {steps} }}", **weights)
+
+
+def confused_products():
+    text = """g (float16[n, 16] a, float16[n, 32] b) => (float16[n, 32] y, float16[n, 32] z) {
+        y = MatMul(a, narrow)
+        z = MatMul(b, deep)
+    }"""
+    weights = {"narrow": normal(16, 32) / 4, "deep": normal(32, 32, seed=1) / 4}
+    model = parse(text, **{name: weight.astype("f2") for name, weight in weights.items()})
+    feeds = [
+        {"a": normal(n, 16).astype("f2"), "b": normal(n, 32).astype("f2")} for n in range(1, 600)
+    ]
+    return is_wrong(model, *feeds, n=(1, 78, 1024))
+
+
+def changing_shapes():
+    """Calls an engine of several products at another shape with each step."""
+    rows = normal(256, 64).astype("f2")
+    engine = engine_of(products(64, 128, 96, 160, 64), {"x0": rows}, n=(1, 16, 256))
+    chooser = random.Random(0)
+    while True:
+        yield engine(rows[: chooser.randint(1, 256)])
+
+
+def growing_contexts():
+    calls, held = changing_shapes(), []
+    for _ in range(3):
+        for _ in range(2000):
+            next(calls)
+        held.append(psutil.Process().memory_info().rss)
+    return held[2] - held[1] > 2000 * 1024
+
+
+def racing_contexts():
+    """It fails about once in 10,000 changes, so a run that sees nothing proves little."""
+    calls, end = changing_shapes(), time.monotonic() + 25
+    try:
+        while time.monotonic() < end:
+            next(calls)
+    except bridge.RunError:
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    fault = Fault(sys.argv[1])
+    with without(fault):
+        print(SEEN if globals()[fault]() else "not seen")
