@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from bridge.errors import ProfileError
+from graph_fixes import formulas, spans
 
 # One axis: a fixed size, or an expression.
 Dim = int | str
@@ -37,12 +37,14 @@ def _parse(expression: str) -> ast.expr:
     )
     try:
         tree = ast.parse(expression.strip(), mode="eval").body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise problem from None
     for node in ast.walk(tree):
         is_number = isinstance(node, ast.Constant) and type(node.value) is int
         if not is_number and not isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS)):
             raise problem
+        if is_number and node.value > LARGEST_SIZE:  # type: ignore[attr-defined]
+            raise ProfileError(f"{expression!r} holds a number above {LARGEST_SIZE}.")
     return tree
 
 
@@ -65,7 +67,10 @@ def evaluate(dim: Dim, sizes: Mapping[str, Any]) -> Any:
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
         return sizes[node.id] if isinstance(node, ast.Name) else node.value
 
-    return dim if isinstance(dim, int) else value(_parse(dim))
+    try:
+        return dim if isinstance(dim, int) else value(_parse(dim))
+    except ZeroDivisionError:
+        raise ProfileError(f"The size {dim} divides by zero.") from None
 
 
 def solve(axes: Sequence[tuple[Dim, Any]]) -> dict[str, Any]:
@@ -79,7 +84,7 @@ def solve(axes: Sequence[tuple[Dim, Any]]) -> dict[str, Any]:
             sizes.setdefault(dim, actual)
     for dim, actual in list(axes) * len(names_in(dim for dim, _ in axes)):
         unknown = [name for name in names_in([dim]) if name not in sizes]
-        if len(unknown) == 1:
+        if len(unknown) == 1 and unknown[0] not in names_in(_divisors(dim)):
             at_zero, at_one = (evaluate(dim, {**sizes, unknown[0]: n}) for n in (0, 1))
             if at_one != at_zero:
                 sizes[unknown[0]] = (actual - at_zero) // (at_one - at_zero)
@@ -112,6 +117,10 @@ class Profile:
         return math.prod(high - low + 1 for low, _, high in self.ranges.values())
 
     @property
+    def box(self) -> dict[str, tuple[int, int]]:
+        return {name: (low, high) for name, (low, _, high) in self.ranges.items()}
+
+    @property
     def opt(self) -> Sizes:
         return {name: span[1] for name, span in self.ranges.items()}
 
@@ -125,10 +134,22 @@ class Profile:
         return [self.opt, low, high, between]
 
     def range_of(self, dim: Dim) -> Range:
-        names = names_in([dim])
-        corners = itertools.product(*(self.ranges[name][::2] for name in names))
-        values = [evaluate(dim, dict(zip(names, corner, strict=True))) for corner in corners]
-        return min(values), evaluate(dim, self.opt), max(values)
+        box = self.box
+        for divisor in _divisors(dim):
+            if not spans.never(formulas.make("eq", formulas.parse(divisor), 0), box):
+                raise ProfileError(
+                    f"The size {dim} divides by zero, since {divisor} can be 0.",
+                    "Divide by a size whose range leaves 0 out.",
+                )
+        if (span := spans.span(dim, box)) is None:
+            raise ProfileError(f"The size {dim} has no bound that can be shown for {self}.")
+        return span[0], evaluate(dim, self.opt), span[1]
+
+
+def _divisors(dim: Dim) -> list[str]:
+    nodes = ast.walk(_parse(dim)) if isinstance(dim, str) else ()
+    quotients = (n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.FloorDiv))
+    return [ast.unparse(node.right) for node in quotients]
 
 
 def overall_ranges(profiles: Sequence[Profile]) -> dict[str, tuple[int, int]]:

@@ -49,6 +49,8 @@ def attention(mask):
             distance = Sub(rows, columns)
             causal = GreaterOrEqual(distance, zero)
             near = Less(distance, window)
+            other = Equal(length, window)
+            usual = Not(other)
             mask = {mask}
             y = Attention(q, k, k, mask)
         }}""",
@@ -73,6 +75,8 @@ def test_a_mask_that_follows_from_the_sizes_goes(mask):
     ("mask", "ranges"),
     [
         ("And(causal, near)", {"seq": (1, 21)}),
+        ("And(causal, usual)", {"seq": (1, 100)}),
+        ("Or(causal, other)", {"seq": (1, 100)}),
         ("And(causal, given)", {"seq": (1, 9)}),
         ("Identity(causal)", {}),
     ],
