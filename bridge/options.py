@@ -38,9 +38,12 @@ class Tolerance:
     overall: float | None = None
     # The share of elements that may be outside, for outputs such as an argmax over near ties.
     outliers: float = 0.0
+    # How far rounding may move the scores of an argmax, sort or top-k, as a share of their size.
+    # An element that such a move is shown to change may have the other value.
+    ties: float = 0.0
 
     def __post_init__(self) -> None:
-        limits = (self.rtol, self.atol, self.overall or 0.0, self.outliers)
+        limits = (self.rtol, self.atol, self.overall or 0.0, self.outliers, self.ties)
         if not all(map(_is_number, limits)):
             raise UsageError(f"{self} needs numbers as its limits.")
         if not all(limit >= 0 for limit in limits) or self.outliers >= 1:

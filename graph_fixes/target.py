@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import onnx_ir as ir
-
+from graph_fixes import spans
 from graph_fixes.quirks import CAUTIOUS, CLASSIC, Quirks
 
 Dim = int | str | None
@@ -36,23 +34,7 @@ class Target:
 
     def bounds(self, dim: Dim) -> tuple[int, int] | None:
         """The lowest and highest value of a dimension such as 7, "seq" or "2*seq + 1"."""
-        if isinstance(dim, int):
-            return dim, dim
-        if dim is None:
-            return None
-        if dim in self.ranges:
-            return self.ranges[dim]
-        symbolic = ir.SymbolicDim(dim)
-        try:
-            names = sorted(symbolic.free_symbols())
-        except ValueError:  # A dimension's name is free text, and need not be an expression.
-            return None
-        if not names or any(name not in self.ranges for name in names):
-            return None
-        corners = itertools.product(*(self.ranges[name] for name in names))
-        values = [symbolic.evaluate(dict(zip(names, corner, strict=True))) for corner in corners]
-        known = [value for value in values if isinstance(value, int)]
-        return (min(known), max(known)) if len(known) == len(values) else None
+        return spans.span(dim, self.ranges)
 
     def upper_bound(self, dim: Dim) -> int | None:
         bounds = self.bounds(dim)

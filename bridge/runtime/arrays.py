@@ -56,7 +56,7 @@ def from_graph(value: Any, spec: Output) -> Any:
         return _cast(value, spec.dtype)
     parts = _cast(value, "float64" if spec.dtype == "complex128" else "float32")
     if is_torch(parts):
-        return sys.modules["torch"].view_as_complex(parts.contiguous())
+        return sys.modules["torch"].complex(parts[..., 0], parts[..., 1])
     return np.ascontiguousarray(parts).view(spec.dtype)[..., 0]
 
 
