@@ -76,7 +76,8 @@ def _example_call(model: Any, name: str, tokens: Range) -> tuple[dict[str, Any],
         kwargs = {kind: ids, "attention_mask": torch.ones_like(ids)}
         kwargs["attention_mask"][1, 6:] = 0
         if getattr(config, "type_vocab_size", 0) > 1 and "token_type_ids" in takes:
-            kwargs["token_type_ids"] = torch.zeros_like(ids)
+            # A pair of texts in each row.
+            kwargs["token_type_ids"] = (torch.arange(8) >= torch.tensor([[5], [3]])).long()
     elif kind == "pixel_values":
         size = getattr(config, "image_size", 224)
         sides = [size] * 2 if isinstance(size, int) else size

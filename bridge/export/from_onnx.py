@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,11 @@ from graph_fixes import Model, floats, query
 from graph_fixes.files import size_name
 from graph_fixes.infer import infer
 from graph_fixes.reading import UnreadableModel
+
+NO_EXAMPLE = (
+    "No example was given, so checks use random inputs. "
+    "Real ones show more: pass them as args or kwargs, or to the command with --load-inputs."
+)
 
 
 def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
@@ -53,7 +58,7 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     notes = [boundary.FLOAT64_NOTE] if np.dtype(np.float64) in floats.float_types(model) else []
     if example is None:
         example = random_example(signature.inputs, profiles[0].opt)
-        notes.append("No example was given, so checks use random inputs.")
+        notes.append(NO_EXAMPLE)
     name = source.name if isinstance(source, Path) else graph.name
     reference = _OriginalGraph(source, original, query.BFLOAT16 in floats.float_types(model))
     return Exported(
@@ -131,12 +136,15 @@ def _apply_axes(model: Model, axes: Axes) -> None:
 
 
 def _given_example(request: Request, arguments: dict[str, Tree]) -> list[np.ndarray] | None:
-    args = request.args if isinstance(request.args, tuple | list) else (request.args,)
-    if not args and not request.kwargs:
+    args, kwargs = request.args, request.kwargs or {}
+    if args is None or isinstance(args, Mapping):  # Such as a tokenizer's result.
+        args, kwargs = (), {**(args or {}), **kwargs}
+    args = args if isinstance(args, tuple | list) else (args,)
+    if not args and not kwargs:
         return None
     signature = Signature(tuple(arguments), arguments, {}, (), (), Tree("tuple"))
     try:
-        return [arrays.to_numpy(value) for value in signature.flatten(args, request.kwargs or {})]
+        return [arrays.to_numpy(value) for value in signature.flatten(args, kwargs)]
     except CallError as error:
         raise UsageError(f"The example does not fit the ONNX file. {error.cause}") from None
 
@@ -171,6 +179,9 @@ def random_example(inputs: Sequence[Input], sizes: shapes.Sizes, seed: int = 0) 
         values = (
             random.random(shape) < 0.9 if dtype.kind in "biu" else random.standard_normal(shape)
         )
+        if dtype.kind in "biu" and len(shape) > 1 and values.size > 1:
+            # An input with one value throughout would go unchecked. A vector may hold lengths.
+            values.flat[[0, -1]] = True, False
         example.append(np.asarray(values).astype(dtype))
     return example
 

@@ -19,7 +19,7 @@ class Check:
     # The largest difference from the reference, and that as a share of the tolerance.
     error: float | None = None
     share: float | None = None
-    # Why it failed or was not run.
+    # Why it failed or was not run, or what near ties account for.
     note: str = ""
 
 
@@ -38,3 +38,28 @@ class KeptNode:
     op: str
     why: str
     line: Origin
+
+
+@dataclass(frozen=True)
+class Side:
+    """A part of the range in which the model takes one way through its branches on sizes."""
+
+    # Such as "16 < seq < 32".
+    condition: str
+    lines: list[Origin]
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The steps that a size is rounded up to inside the engine; or why it is not."""
+
+    size: str
+    steps: list[int]
+    why: str = ""
+    line: Origin | None = None
+
+    def __str__(self) -> str:
+        if self.steps:
+            return f"{self.size} is padded to {', '.join(map(str, self.steps))}"
+        place = f" ({self.line})" if self.line else ""
+        return f"{self.size} is not padded: {self.why}{place}"

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from bridge import shapes
 from bridge.report.page import render_short
-from bridge.report.records import FAILED, NOT_RUN, PASSED, Check, KeptNode, PassRecord
+from bridge.report.records import FAILED, NOT_RUN, PASSED, Bucket, Check, KeptNode, PassRecord, Side
 from graph_fixes import Origin
+
+# So that a verdict stays a line or two. `rejected` holds them all.
+_MOST_SIZES_NAMED = 3
 
 
 @dataclass
@@ -26,6 +30,14 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    sides: list[Side] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)
+    # The sizes at which the reference raised, so that nothing could be checked there.
+    rejected: list[dict[str, int]] = field(default_factory=list)
+    # Whether the checks had no example to go by.
+    random_inputs: bool = False
+    # How many times the usual tolerance the engine is held to.
+    widened: float = 1.0
 
     def to_json(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **asdict(self)}
@@ -47,6 +59,17 @@ class Report:
             [Check(**check) for check in data["checks"]],
             data["notes"],
             data["seconds"],
+            [
+                Side(side["condition"], [Origin(**line) for line in side["lines"]])
+                for side in data.get("sides", ())
+            ],
+            [
+                Bucket(**{**bucket, "line": bucket["line"] and Origin(**bucket["line"])})
+                for bucket in data.get("buckets", ())
+            ],
+            data.get("rejected", _rejected_in(data["checks"])),
+            data.get("random_inputs", any("use random inputs" in note for note in data["notes"])),
+            data.get("widened", 1.0),
         )
 
     def passed(self, stage: str) -> bool:
@@ -59,12 +82,38 @@ class Report:
         if any(check.status == FAILED for check in self.checks):
             return f"The result differs from {self.reference}."
         if self.passed("engine"):
-            skipped = sum(c.status == NOT_RUN for c in self.checks if c.stage == "engine")
-            but = f", but {skipped} of its checks could not run" if skipped else ""
-            return f"The engine matches {self.reference} on {self.gpu}{but}."
-        if self.passed("graph"):
-            return f"The ONNX graph matches {self.reference}. The engine was built but not run."
-        return "Not verified: the engine was built but not run."
+            stage, subject, where, rest = "engine", "engine", f" on {self.gpu}", ""
+        elif self.passed("graph"):
+            stage, subject, where = "graph", "ONNX graph", ""
+            rest = " The engine was built but not run."
+        else:
+            why = f", since {self._rejection()}" if self.rejected else ""
+            return f"Not verified: no check ran{why}. The engine was built but not verified."
+        if self.random_inputs:
+            where += ", on random inputs only"
+        if self.widened > 1 and stage == "engine":
+            where += f", with a tolerance {self.widened:g} times as wide as usual"
+        if self.rejected:
+            return (
+                f"Part of the range is not verified: {self._rejection()}. At the other sizes "
+                f"checked, the {subject} agrees with {self.reference}{where}.{rest}"
+            )
+        skipped = sum(check.status == NOT_RUN for check in self.checks if check.stage == stage)
+        but = f", but {skipped} of its checks could not run" if skipped else ""
+        return f"The {subject} matches {self.reference}{where}{but}.{rest}"
+
+    def _rejection(self) -> str:
+        named = "; ".join(map(shapes.describe, self.rejected[:_MOST_SIZES_NAMED]))
+        rest = len(self.rejected) - _MOST_SIZES_NAMED
+        more = f" and {rest} more" if rest > 0 else ""
+        return f"{self.reference} rejected the inputs at {named}{more}"
+
+    def warn_if_unverified(self) -> None:
+        """At the line that called our caller."""
+        if not any(check.status == PASSED for check in self.checks):
+            reasons = dict.fromkeys(check.note for check in self.checks)
+            why = next(iter(reasons), "verification is turned off")
+            warnings.warn(f"{self.model} is not verified, since no check ran: {why}", stacklevel=3)
 
     def __str__(self) -> str:
         passes = ", ".join(f"{entry.name} ({entry.count})" for entry in self.passes)
@@ -77,6 +126,11 @@ class Report:
                 *self._check_table(),
                 f"Passes:  {passes or 'none changed the graph'}",
                 *(f"Float32: {line}" for line in kept),
+                *(
+                    f"Side:    {side.condition}  {'; '.join(map(str, side.lines))}".rstrip()
+                    for side in self.sides
+                ),
+                *(f"Buckets: {bucket}" for bucket in self.buckets),
                 f"Seconds: {times}",
                 *(f"Note:    {note}" for note in self.notes),
             ]
@@ -97,12 +151,19 @@ class Report:
                 figures = (
                     (f"{check.error:.1e}", f"{check.share:.0%}") if measured else (check.note,)
                 )
-                rows.append((stage, shapes.describe(check.sizes), check.status, *figures))
+                more = [check.note] if measured and check.note else []
+                rows.append((stage, shapes.describe(check.sizes), check.status, *figures, *more))
         return [*table(rows), ""] if self.checks else []
 
     def _repr_html_(self) -> str:
         """The short form that a notebook shows."""
         return render_short(self)
+
+
+def _rejected_in(checks: Sequence[Mapping[str, Any]]) -> list[dict[str, int]]:
+    """For a report that has no list of its own."""
+    graph = (check for check in checks if check["stage"] == "graph")
+    return [check["sizes"] for check in graph if "rejects these inputs" in check["note"]]
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +26,10 @@ class Case:
     rejection: str = ""
     # By output name: the magnitude that errors are measured against.
     typical: dict[str, float] = field(default_factory=dict)
+
+
+# From the outputs that differ, by name, to the same with what near ties account for put right.
+Excuse = Callable[[Case, Mapping[str, np.ndarray], Tolerance], Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -57,20 +61,42 @@ def attempt(run: Run, case: Case) -> list[np.ndarray] | RunError:
 
 
 def judge(
-    stage: str, case: Case, result: list[np.ndarray] | RunError, tolerance: Tolerance
+    stage: str,
+    case: Case,
+    result: list[np.ndarray] | RunError,
+    tolerance: Tolerance,
+    ties: Excuse | None = None,
 ) -> Outcome:
     if case.rejection:
         return Outcome(Check(stage, case.sizes, NOT_RUN, note=case.rejection))
     if isinstance(result, RunError):
         return Outcome(Check(stage, case.sizes, FAILED, note=result.cause), error=result)
-    differences = {
-        name: metrics.difference(actual, expected, tolerance, case.typical[name])
-        for (name, expected), actual in zip(case.expected.items(), result, strict=True)
-    }
+
+    def measured(outputs: Mapping[str, np.ndarray]) -> dict[str, metrics.Difference]:
+        return {
+            name: metrics.difference(actual, case.expected[name], tolerance, case.typical[name])
+            for name, actual in outputs.items()
+        }
+
+    outputs = dict(zip(case.expected, result, strict=True))
+    differences, excused = measured(outputs), 0
+    differing = {name: outputs[name] for name in outputs if differences[name].problem}
+    is_comparable = all(
+        (actual.shape, actual.dtype) == (case.expected[name].shape, case.expected[name].dtype)
+        for name, actual in differing.items()
+    )
+    if ties and tolerance.ties and differing and is_comparable:
+        rest = ties(case, differing, tolerance)
+        differences |= measured(rest)
+        excused = sum(
+            np.count_nonzero(~metrics.close(differing[name], array, tolerance, case.typical[name]))
+            for name, array in rest.items()
+        )
     worst = max(differences, key=lambda name: differences[name].share)
     error, share = max(found.error for found in differences.values()), differences[worst].share
     figures = (error, share) if math.isfinite(error + share) else (None, None)
     if problem := differences[worst].problem:
         note = f"Output {worst} {problem}."
         return Outcome(Check(stage, case.sizes, FAILED, figures[0], figures[1], note), worst)
-    return Outcome(Check(stage, case.sizes, PASSED, *figures))
+    note = f"Near ties account for {excused} elements." if excused else ""
+    return Outcome(Check(stage, case.sizes, PASSED, figures[0], figures[1], note))

@@ -19,7 +19,7 @@ TOLERANCES = {
 # An output with fewer elements says too little about its own typical magnitude.
 LARGE = 256
 # Masks are filled with values this large, which must not set the scale for their neighbours.
-_SENTINEL = 6e4
+SENTINEL = 6e4
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Difference:
     share: float = float("inf")
 
 
-def _is_exact(array: np.ndarray) -> bool:
+def is_exact(array: np.ndarray) -> bool:
     return array.dtype.kind in "biu"
 
 
@@ -42,12 +42,31 @@ def _as_real(array: np.ndarray) -> np.ndarray:
 
 def typical_magnitude(array: np.ndarray) -> float:
     """The root mean square of the finite elements."""
-    if _is_exact(array):
+    if is_exact(array):
         return 0.0
     values = np.abs(_as_real(array))
-    ordinary = values[values < _SENTINEL]
+    ordinary = values[values < SENTINEL]
     values = ordinary if 2 * ordinary.size >= values.size else values[values < 1e30]
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.size else 0.0
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Element by element, for outputs that are not exact."""
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float32
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(np.abs(actual.astype(wide) - expected.astype(wide)))
+
+
+def close(
+    actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, typical: float
+) -> np.ndarray:
+    """Whether each element is right by itself."""
+    is_same = (actual == expected) | ((actual != actual) & (expected != expected))
+    if is_exact(expected):
+        return np.asarray(is_same)
+    errors, magnitudes = distance(actual, expected), distance(expected, np.zeros_like(expected))
+    allowed = tolerance.atol + tolerance.rtol * np.maximum(magnitudes, typical)
+    return np.asarray(is_same | (np.isfinite(errors) & (errors <= allowed)))
 
 
 def difference(
@@ -59,7 +78,7 @@ def difference(
         return Difference(f"has type {actual.dtype}, not {expected.dtype}")
     if actual.size == 0:
         return Difference("", 0.0, 0.0)
-    if _is_exact(expected):
+    if is_exact(expected):
         return _exact_difference(actual, expected, tolerance)
     typical = typical_magnitude(expected) if typical is None else typical
     actual, expected = _as_real(actual), _as_real(expected)

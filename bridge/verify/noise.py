@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
+import onnx_graphsurgeon as gs
 
 import graph_fixes
 from graph_fixes import Model, query
@@ -15,16 +18,24 @@ _CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 _TF32_DROPPED_BITS = 13
 
 
-def chooses_on_rounded_values(model: Model) -> bool:
-    """Whether positions are picked by values that a GPU rounds, as a router or an argmax does."""
-    rounded: set[str] = set()
-    for node in model.nodes():
-        if node.op in _PRODUCTS or any(t.name in rounded for t in query.operands(node)):
+def rounded_choices(model: Model) -> Iterator[gs.Node]:
+    """The nodes that pick positions by values that a GPU rounds, as a router or an argmax does."""
+    return _choices(model.graph, set())
+
+
+def _choices(graph: gs.Graph, rounded: set[str]) -> Iterator[gs.Node]:
+    for node in graph.nodes:
+        read = query.operands(node)
+        for inner in (value for value in node.attrs.values() if isinstance(value, gs.Graph)):
+            if any(tensor.name in rounded for tensor in read):
+                rounded.update(t.name for t in inner.inputs if t.dtype in query.FLOAT_TYPES)
+            yield from _choices(inner, rounded)
+            read += inner.outputs
+        if node.op in _PRODUCTS or any(tensor.name in rounded for tensor in read):
             rounded.update(t.name for t in node.outputs if t.dtype in query.FLOAT_TYPES)
             positions = node.outputs[_CHOICES[node.op]] if node.op in _CHOICES else None
-            if positions is not None and (positions.outputs or positions in model.graph.outputs):
-                return True
-    return False
+            if positions is not None and (positions.outputs or positions in graph.outputs):
+                yield node
 
 
 def has_products(model: Model) -> bool:

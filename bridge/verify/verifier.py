@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 from bridge import precision, shapes
 from bridge.errors import Place, RunError, VerificationError, summary
 from bridge.export import Exported
+from bridge.export.from_onnx import NO_EXAMPLE
 from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
@@ -18,6 +20,7 @@ from bridge.signature import Signature
 from bridge.verify import blame, inputs, metrics, noise, points
 from bridge.verify.cases import Case, Outcome, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
+from bridge.verify.ties import NearTies
 from graph_fixes import Model, Pass, Target
 
 _NO_GPU = "this machine has no GPU"
@@ -27,7 +30,10 @@ _REJECTED = (
 )
 # A profile's opt gets kernels of its own at its first call, and is a CUDA graph at its second.
 _CALLS_TO_REPLAY = 2
-_NEAR_TIES = 0.05
+_NEAR_TIES = (
+    "The model picks by argmax, sort or top-k, and rounding may tip a near tie. "
+    "An element that is shown to hang on one may have the other value."
+)
 # The engine rounds activations as well as weights, and attention rounds twice more.
 _BEYOND_WEIGHTS = 4
 # Never so wide that float32 would pass where float16 fails.
@@ -47,14 +53,25 @@ class Verifier:
         self._make_inputs = make_inputs
         self._tolerance = tolerance
         self._own_precision = precision.precision_of(exported.model)
-        is_choosing = tolerance is None and noise.chooses_on_rounded_values(exported.model)
-        self._outliers = _NEAR_TIES if is_choosing else 0.0
+        self._is_choosing = tolerance is None and any(noise.rounded_choices(exported.model))
+        # On the graph from before any pass, so that no pass can make its own excuse.
+        ties = NearTies(lambda: exported.model, exported.signature, exported.profiles)
+        self._judge = functools.partial(judge, ties=ties)
+        self._has_example = NO_EXAMPLE not in exported.notes
+        if make_inputs is not None and not self._has_example:
+            exported.example = self._inputs(points.example_point(exported))
+            exported.notes.remove(NO_EXAMPLE)
+            self._has_example = True
 
     def tolerance(self, graph_precision: str) -> Tolerance:
         """The reference is no more exact than the model's own types."""
         coarsest = max(graph_precision, self._own_precision, key=list(metrics.TOLERANCES).index)
-        default = metrics.TOLERANCES[coarsest]
-        return self._tolerance or replace(default, outliers=self._outliers)
+        return self._tolerance or self._with_ties(metrics.TOLERANCES[coarsest])
+
+    def _with_ties(self, default: Tolerance) -> Tolerance:
+        """A score may be off by as much as an output may be as a whole."""
+        reach = default.overall or default.rtol / 10
+        return replace(default, ties=reach) if self._is_choosing else default
 
     def check_graph(
         self,
@@ -67,29 +84,30 @@ class Verifier:
         """Also gathers the cases, which the later checks use again."""
         exported = self._exported
         is_exact = self._own_precision == "fp32" and self._tolerance is None
-        tolerance = metrics.GRAPH_TOLERANCE if is_exact else self.tolerance("fp32")
+        tolerance = self._with_ties(metrics.GRAPH_TOLERANCE) if is_exact else self.tolerance("fp32")
         self.cases = [Case(sizes, self._inputs(sizes)) for sizes in points.points(exported)]
         with running(fixed, signature, exported.profiles) as run:
             results = [attempt(run, case) for case in self.cases]
         for case, result in zip(self.cases, results, strict=True):
             self._ask_reference(case, isinstance(result, RunError) and not lacks_kernel(result))
-        if any(case.rejection for case in self.cases):
+        report.random_inputs = not self._has_example
+        report.rejected = [case.sizes for case in self.cases if case.rejection]
+        if report.rejected:
             report.notes.append(_REJECTED)
-        if self._outliers:
-            report.notes.append(
-                "The model picks by argmax, sort or top-k, and rounding may tip a near tie, so "
-                f"{self._outliers:.0%} of an output's elements may lie outside the tolerance."
-            )
+        if self._is_choosing:
+            report.notes.append(_NEAR_TIES)
         set_typical_magnitudes(self.cases)
         pairs = zip(self.cases, results, strict=True)
-        failure = self._record([judge("graph", *pair, tolerance) for pair in pairs], report)
+        failure = self._record([self._judge("graph", *pair, tolerance) for pair in pairs], report)
         if failure is None:
             return
         case, outcome = failure
 
         def is_right(model: Model) -> bool:
             with running(model, exported.signature, exported.profiles) as run:
-                return judge("graph", case, attempt(run, case), tolerance).check.status != FAILED
+                return (
+                    self._judge("graph", case, attempt(run, case), tolerance).check.status != FAILED
+                )
 
         if culprit := blame.first_wrong_pass(exported.model, target, passes, is_right):
             name, places = culprit
@@ -108,14 +126,14 @@ class Verifier:
     ) -> float:
         """How much of the tolerance a graph with rounded values uses on one case."""
         with running(model, signature, self._exported.profiles) as run:
-            share = judge("precision", case, attempt(run, case), tolerance).check.share
+            share = self._judge("precision", case, attempt(run, case), tolerance).check.share
         return float("inf") if share is None else share
 
     def check_precision(
         self, model: Model, signature: Signature, tolerance: Tolerance, report: Report
     ) -> None:
         with running(model, signature, self._exported.profiles) as run:
-            outcomes = [judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
+            outcomes = [self._judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
         if failure := self._record(outcomes, report):
             what = f"At precision {report.precision} the graph differs"
             advice = "Choose a wider precision, or accept the error with Options(tolerance=...)."
@@ -173,22 +191,25 @@ class Verifier:
             f"TensorRT multiplies float32 as TF32. Rounding the weights alone takes {share:.0%} of "
             f"the usual tolerance on this model, so the engine is held to {factor:.1f} times it."
         )
+        engine.report.widened = round(factor, 1)
         overall = tolerance.overall and tolerance.overall * factor
-        return replace(tolerance, rtol=tolerance.rtol * factor, overall=overall)
+        rtol, ties = tolerance.rtol * factor, tolerance.ties * factor
+        return replace(tolerance, rtol=rtol, overall=overall, ties=ties)
 
     def _run_engine(self, engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
         if case.rejection:  # Invalid indices could end the process's use of the GPU.
-            return judge("engine", case, [], tolerance)
+            return self._judge("engine", case, [], tolerance)
         # Compiling for a shape takes seconds, so replay is checked at the sizes that will repeat.
         will_repeat = any(case.sizes == profile.opt for profile in engine.profiles)
         calls = range(_CALLS_TO_REPLAY if will_repeat else 1)
-        runs = [judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
+        runs = [self._judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
         engine.backend.forget_shapes()
         return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
 
     def _inputs(self, sizes: shapes.Sizes) -> list[np.ndarray]:
         exported = self._exported
-        if self._make_inputs is None or sizes == points.example_point(exported):
+        is_example = self._has_example and sizes == points.example_point(exported)
+        if self._make_inputs is None or is_example:
             return inputs.resized(exported.signature, exported.example, sizes)
         return inputs.made(self._make_inputs, exported.signature, exported.example, sizes)
 

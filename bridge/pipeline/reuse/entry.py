@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -24,6 +25,7 @@ from bridge.report import PASSED
 from bridge.runtime import Engine, cuda
 from bridge.verify.cases import Case, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
+from bridge.verify.ties import NearTies
 from graph_fixes import query
 
 if TYPE_CHECKING:
@@ -121,15 +123,17 @@ class Entry:
             sizes, inputs, dict(zip((s.name for s in signature.outputs), outputs, strict=True))
         )
         set_typical_magnitudes([case])
+        path = Path(engine.path or "") / bundle.GRAPH_FILE
+        graph = functools.partial(graph_fixes.load, path, trust_shapes=True)
         if cuda.device_count():
             result = attempt(engine.run, case)
         else:
-            graph = graph_fixes.load(Path(engine.path or "") / bundle.GRAPH_FILE, trust_shapes=True)
-            with running(graph, signature, manifest.profiles) as run:
+            with running(graph(), signature, manifest.profiles) as run:
                 result = attempt(run, case)
         if isinstance(result, BridgeError) and lacks_kernel(result):
             return True
-        return judge("engine", case, result, manifest.tolerance).check.status == PASSED
+        ties = NearTies(graph, signature, manifest.profiles)
+        return judge("engine", case, result, manifest.tolerance, ties).check.status == PASSED
 
 
 def _add_machine(digest: Digest, options: Options) -> None:

@@ -47,11 +47,12 @@ def _tally(checks: Sequence[Check]) -> str:
 
 
 def _tone(report: Report) -> str:
-    """Green only for an engine that ran every check."""
+    """Green only for an engine that ran every check, on an example, over its whole range."""
     statuses = {check.status for check in report.checks if check.stage == "engine"}
     if any(check.status == FAILED for check in report.checks):
         return "bad"
-    return "good" if statuses == {PASSED} else "partial"
+    is_whole = not report.rejected and not report.random_inputs
+    return "good" if statuses == {PASSED} and is_whole else "partial"
 
 
 @functools.cache

@@ -93,7 +93,7 @@ class Picking(torch.nn.Module):
 @pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
 def test_a_pick_after_any_recurrent_layer_may_tip(layer):
     exported = export(Picking(layer(4, 8)), Request((torch.randn(5, 2, 4),)))
-    assert Verifier(exported, None, None).tolerance("fp32").outliers == 0.05
+    assert Verifier(exported, None, None).tolerance("fp32").ties == 3e-3
 
 
 def assigned(cache, places, keys):
