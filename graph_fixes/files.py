@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from graph_fixes import old_resizes
 from graph_fixes.convert import to_ir, to_surgeon
 from graph_fixes.model import Model
 from graph_fixes.reading import read_file, read_proto
@@ -81,6 +82,8 @@ def _upgraded(source: ir.Model) -> ir.Model:
         for name, value in source.graph.initializers.items()
         if value.const_value is not None and value.const_value.nbytes > _INLINE_BYTES
     }
+    opset = source.opset_imports[""]
+    old_resizes.replace_retired_mode(source)
     common.AddInitializersToInputsPass()(source)
     held = [source.graph.initializers.pop(name) for name in weights]
     proto = ir.to_proto(source)
@@ -99,6 +102,9 @@ def _upgraded(source: ir.Model) -> ir.Model:
         if value.name in weights:
             value.const_value = weights[value.name]
             source.graph.register_initializer(value)
+    if opset < old_resizes.SPELLED_OUT_OPSET:
+        common.RemoveInitializersFromInputsPass()(source)
+        old_resizes.spell_out(source)
     return source
 
 

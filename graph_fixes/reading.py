@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -42,9 +43,8 @@ def read_file(path: str | os.PathLike[str]) -> ir.Model:
     except DecodeError as error:
         raise UnreadableModel(f"{path} is cut short, or is not an ONNX model.") from error
     model = read_proto(proto, str(path))
-    for tensor in _external_tensors(model):
-        tensor.base_dir = path.absolute().parent
-        _require_data(path, tensor)
+    for tensor, replace in _external_tensors(model):
+        replace(_located(path, tensor))
     return model
 
 
@@ -76,17 +76,26 @@ def read_proto(proto: onnx.ModelProto, title: str = "The proto") -> ir.Model:
 
 def files_of(path: Path) -> list[Path]:
     """The file itself, then those that hold its weights."""
-    weights = (Path(tensor.path) for tensor in _external_tensors(read_file(path)))
+    weights = (Path(tensor.path) for tensor, _ in _external_tensors(read_file(path)))
     return [path, *dict.fromkeys(weights)]
 
 
-def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
+def _external_tensors(
+    model: ir.Model,
+) -> Iterator[tuple[ir.ExternalTensor, Callable[[ir.ExternalTensor], None]]]:
+    """Each with a function that puts another in its place."""
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            yield value.const_value, functools.partial(setattr, value, "const_value")
     bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    for body in bodies:
-        for node in ir.traversal.RecursiveGraphIterator(body):
-            tensors += [attribute.value for attribute in node.attributes.values()]
-    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    for node in (node for body in bodies for node in ir.traversal.RecursiveGraphIterator(body)):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                yield attribute.value, functools.partial(_set_attribute, node, name)
+
+
+def _set_attribute(node: ir.Node, name: str, tensor: ir.ExternalTensor) -> None:
+    node.attributes[name] = ir.AttrTensor(name, tensor)
 
 
 def _impostor(head: bytes) -> str | None:
@@ -97,13 +106,29 @@ def _is_defined(value: ir.Value) -> bool:
     return value.producer() is not None or value.is_graph_input() or value.is_initializer()
 
 
-def _require_data(path: Path, tensor: ir.ExternalTensor) -> None:
-    data = Path(tensor.path)
+def _located(path: Path, tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+    """The tensor, read from the real file behind any link.
+
+    A link may lead to where the model's own file really lies, as in the Hugging Face cache.
+    """
+    folder = path.absolute().parent.resolve()
+    named = Path(os.path.normpath(folder / tensor.location))
+    data = Path(os.path.realpath(folder / tensor.location))
     title = f"{path} keeps its weights in {tensor.location}, which"
-    if not data.resolve().is_relative_to(Path(tensor.base_dir).resolve()):
+    homes = folder, path.resolve().parent
+    if not named.is_relative_to(folder) or not any(map(data.is_relative_to, homes)):
         raise UnreadableModel(f"{title} leads out of its folder; copy both into one folder.")
     if not data.is_file():
         raise UnreadableModel(f"{title} is missing; copy it beside the model.")
     if data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         with data.open("rb") as file:
             raise UnreadableModel(f"{title} is {_impostor(file.read(_HEAD_BYTES)) or 'cut short'}.")
+    return ir.ExternalTensor(
+        data.name,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name,
+        base_dir=data.parent,
+    )
