@@ -7,14 +7,15 @@ import fcntl
 import os
 import shutil
 import tempfile
-import time
 import weakref
 from pathlib import Path
 
+from bridge.cache import ownership
 from bridge.errors import UsageError, summary
 
-# A folder this new may not be locked yet.
-_SETTLING_SECONDS = 60
+_FILES = "files"
+# Where a bundle is put together before it takes the place of `_FILES`.
+_STAGED = f".{_FILES}.partial"
 
 
 def root() -> Path:
@@ -33,15 +34,19 @@ class Workspace:
         parent = root() / "work"
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            self.path = Path(tempfile.mkdtemp(dir=parent))
+            # The mark and its lock lie one level up, so that `path` may be replaced as a whole.
+            outer = Path(tempfile.mkdtemp(dir=parent))
+            lock = os.open(outer / ownership.MARK, os.O_RDONLY | os.O_CREAT, 0o600)
+            self.remove = weakref.finalize(self, _remove, outer, lock, os.getpid())
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            ownership.mark(outer, [_FILES, _STAGED])
+            self.path = outer / _FILES
+            self.path.mkdir(0o700)
         except OSError as error:
             raise UsageError(
                 f"The cache folder {root()} cannot be written. {summary(error)}",
                 "Set ONNX_BRIDGE_CACHE to a folder that can.",
             ) from error
-        lock = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
         _remove_abandoned(parent)
 
     def __enter__(self) -> Path:
@@ -60,8 +65,8 @@ def _remove(folder: Path, lock: int, owner: int) -> None:
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.iterdir():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            if time.time() - folder.stat().st_mtime > _SETTLING_SECONDS:
-                lock = os.open(folder, os.O_RDONLY)
+            if entries := ownership.marked_entries(folder):
+                lock = os.open(folder / ownership.MARK, os.O_RDONLY)
                 stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+                ownership.remove(folder, entries)

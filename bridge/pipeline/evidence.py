@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 
 import graph_fixes
 from bridge import cache
+from bridge.cache import ownership
 from bridge.diagnose import tensor_files
 from bridge.errors import BridgeError, BuildError, FixError, VerificationError
 from bridge.export import Exported
@@ -82,6 +84,7 @@ class Evidence:
             pairs = zip(signature.inputs, inputs, strict=True)
             feed = {spec.name: arrays.to_graph(array, spec) for spec, array in pairs}
             tensor_files.write_inputs(folder / "inputs.npz", [feed])
+            ownership.mark(folder, os.listdir(folder))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -103,9 +106,11 @@ class Evidence:
 
 
 def _forget_older(newest: Path) -> None:
-    older = sorted(set(newest.parent.iterdir()) - {newest}, key=lambda f: -f.stat().st_mtime)
+    marked = {folder: ownership.marked_entries(folder) for folder in newest.parent.iterdir()}
+    ours = {folder: entries for folder, entries in marked.items() if entries}
+    older = sorted(set(ours) - {newest}, key=lambda folder: -folder.stat().st_mtime)
     size = 0
     for index, folder in enumerate([newest, *older]):
-        size += sum(file.stat().st_size for file in folder.glob("*"))
+        size += sum(file.stat().st_size for file in folder.glob("*") if file.name in ours[folder])
         if index and (index >= _MOST_KEPT or size > _MOST_BYTES):
-            shutil.rmtree(folder, ignore_errors=True)
+            ownership.remove(folder, ours[folder])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
+import re
 from pathlib import Path
 
 from bridge import bundle, cache
-from bridge.errors import UsageError
+from bridge.bundle.manifest import MANIFEST_FILE
+from bridge.cache import ownership
+from bridge.errors import BundleError, UsageError
 
 _DEFAULT_GIGABYTES = "10"
+_KEY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}")
 
 
 def limit() -> int:
@@ -36,14 +39,24 @@ def put(key: str, finished: Path) -> None:
     room = limit() - _size(finished)
     if room < 0:
         return
-    bundle.publish(finished, _folder() / key)
-    others = [path for path in _folder().glob("*-*") if path.name != key]
+    bundle.publish(finished, _folder() / key, keep_others=True)
+    ownership.mark(_folder() / key, os.listdir(finished))
+    others = {path: _own_entries(path) for path in _folder().iterdir() if path.name != key}
     # Another process may be evicting too.
     with contextlib.suppress(FileNotFoundError):
-        for path in sorted(others, key=os.path.getmtime, reverse=True):
+        for path in sorted(filter(others.get, others), key=os.path.getmtime, reverse=True):
             room -= _size(path)
             if room < 0:
-                shutil.rmtree(path, ignore_errors=True)
+                ownership.remove(path, others[path])
+
+
+def _own_entries(folder: Path) -> list[str]:
+    """By our mark. Earlier releases left none, and their bundles are known by name and manifest."""
+    entries = ownership.marked_entries(folder)
+    if entries is None and _KEY.fullmatch(folder.name) and not folder.is_symlink():
+        with contextlib.suppress(BundleError):
+            return [*bundle.Manifest.read(folder).files, MANIFEST_FILE]
+    return entries or []
 
 
 def _folder() -> Path:
