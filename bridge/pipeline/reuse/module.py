@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import io
 import sys
 import types
 from collections.abc import Sequence
@@ -15,14 +17,14 @@ from torch.utils._pytree import tree_leaves
 
 from bridge.export import Request
 from bridge.export.call import ExampleCall
+from bridge.export.code import is_installed, is_users, texts
 from bridge.export.reference import EagerReference
 from bridge.export.scope import borrowed
-from bridge.pipeline.reuse.digest import Digest, is_installed
+from bridge.pipeline.reuse.digest import Digest, is_setting, settings_of
 from bridge.runtime import arrays
 from bridge.signature import Signature
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
-_OWN_FOLDER = f"{Path(__file__).parent.parent}/"
 
 
 class ModuleSource:
@@ -43,7 +45,14 @@ class ModuleSource:
 
     def add_state(self, digest: Digest) -> None:
         """The weights, the classes, and the example's form. The model does not run for this."""
-        digest.add((torch.__version__, self._ranges, repr(self._call.arguments)))
+        digest.add(
+            (
+                torch.__version__,
+                str(torch.get_default_dtype()),
+                self._ranges,
+                repr(self._call.arguments),
+            )
+        )
         for tensor in self._call.tensors.values():
             bounds = sorted(map(repr, getattr(tensor, "_dynamo_dynamic_range", ())))
             marks = getattr(tensor, "_dynamo_dynamic_indices", None)
@@ -66,12 +75,7 @@ class ModuleSource:
         """
         tensors = [tensor.detach().clone() for tensor in self._call.tensors.values()]
         args, kwargs = self._call.with_tensors(tensors)
-        ran: dict[types.CodeType, dict[str, Any]] = {}
-
-        def note(frame: types.FrameType, event: str, _: object) -> None:
-            if event == "call":
-                ran.setdefault(frame.f_code, frame.f_globals)
-
+        reads = _Reads()
         profiler = sys.getprofile()
         with borrowed(self._module), torch.random.fork_rng(devices=[]):
             for module in self._module.modules():  # `borrowed` puts the user's own back.
@@ -80,26 +84,61 @@ class ModuleSource:
             for tensor in (*tensors, *self._module.parameters(), *self._module.buffers()):
                 digest.know(tensor)
             with _Recording(digest):
-                sys.setprofile(note)
+                sys.setprofile(reads.note)
                 try:
                     self._module(*args, **kwargs)
                 finally:
                     sys.setprofile(profiler)
         for module in self._module.modules():
             digest.know(module)
-        for code, names in ran.items():
-            if not is_installed(code.co_filename) and not code.co_filename.startswith(_OWN_FOLDER):
-                digest.add_code(code, names)
-        # A library's files that hold the model's classes: they can change within one version.
-        homes = {sys.modules.get(type(module).__module__) for module in self._module.modules()}
-        for file in sorted(filter(None, (getattr(home, "__file__", None) for home in homes))):
-            if is_installed(file) and not file.startswith(_TORCH_FOLDER):
-                digest.add_file(Path(file))
+        for code, names in reads.code.items():
+            digest.add_code(code, names)
+        digest.add(reads.answers)
+        for path in filter(Path.is_file, reads.files):
+            digest.add_file(path)
+        _add_library(digest, list(dict.fromkeys(map(type, self._module.modules()))))
 
     def example(self, signature: Signature) -> tuple[list[np.ndarray], Sequence[np.ndarray]]:
         """The example's tensors, and what the model makes of them today."""
         inputs = [arrays.to_numpy(tensor) for tensor in self._call.tensors.values()]
         return inputs, EagerReference(self._module, self._call, signature)(inputs)
+
+
+def _add_library(digest: Digest, kinds: Sequence[type]) -> None:
+    """The files of the model's classes, and their globals, can change within one version."""
+    for name in sorted({kind.__module__ for kind in kinds}):
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        own = [kind for kind in kinds if kind.__module__ == name]
+        if is_installed(file) and not file.startswith(_TORCH_FOLDER):
+            digest.add_file(Path(file))
+            digest.add(settings_of(sys.modules[name]))
+            members = (
+                inspect.unwrap(m) for k in own for m in vars(k).values() if inspect.isfunction(m)
+            )
+            # Among them are the names of the environment variables that it reads.
+            digest.add([texts(member.__code__) for member in members if inspect.isfunction(member)])
+
+
+class _Reads:
+    """What the user's code takes in while it runs, whether or not the example's result shows it."""
+
+    def __init__(self) -> None:
+        # With its globals.
+        self.code: dict[types.CodeType, dict[str, Any]] = {}
+        # What the functions that it called returned, as os.getenv and json.load do.
+        self.answers: list[str] = []
+        self.files: list[Path] = []
+
+    def note(self, frame: types.FrameType, event: str, value: Any) -> None:
+        if event == "return":
+            if frame.f_back and frame.f_back.f_code in self.code and is_setting(value):
+                self.answers.append(repr(value))
+        elif event == "call" and is_users(frame.f_code.co_filename):
+            self.code.setdefault(frame.f_code, frame.f_globals)
+        elif event == "c_call" and frame.f_code in self.code:
+            file: Any = getattr(value, "__self__", None)
+            if isinstance(file, io.IOBase) and value.__name__.startswith("read"):
+                self.files.append(Path(str(getattr(file, "name", ""))))
 
 
 class _Recording(TorchFunctionMode):

@@ -1,0 +1,73 @@
+"""Questions about Python code and objects: whose they are, and what they name or hold."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from graph_fixes.origin import is_user_file
+
+_STANDARD_LIBRARY = (str(Path(functools.__file__).parent), "<frozen")
+
+
+def _is_package(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def is_installed(file: str) -> bool:
+    return _is_package(file) or file.startswith(_STANDARD_LIBRARY)
+
+
+@functools.cache
+def is_model_code(file: str) -> bool:
+    """The user's or a library's, but not Python's, NumPy's, torch's or ours."""
+    is_python = is_installed(file) and not _is_package(file)
+    return is_user_file(file) and not is_python and "-packages/numpy/" not in file
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return is_user_file(file) and not is_installed(file)
+
+
+def file_of(value: type | types.ModuleType) -> str:
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+    if module is None:
+        return "<string>"
+    names = vars(module)
+    # A module made by hand has no spec, and a package with no __init__.py has only folders.
+    is_built_in = names.get("__spec__") is not None and module.__name__ != "__main__"
+    folder = next(iter(names.get("__path__") or ()), None) if not names.get("__file__") else None
+    return str(names.get("__file__") or folder or ("<frozen" if is_built_in else "<string>"))
+
+
+def is_library(value: type | types.ModuleType) -> bool:
+    return not is_users(file_of(value))
+
+
+def mentioned(code: types.CodeType) -> list[str]:
+    """The globals, attributes and imports that it names, with those of the functions inside it."""
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    return [*code.co_names, *(name for part in inner for name in mentioned(part))]
+
+
+def texts(code: types.CodeType) -> list[str]:
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    own = (part for part in code.co_consts if isinstance(part, str))
+    return [*own, *(text for part in inner for text in texts(part))]
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(kind: type) -> tuple[str, ...]:
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (pair for base in bases for pair in vars(base).items())
+    return tuple(name for name, m in members if isinstance(m, types.MemberDescriptorType))
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    own = getattr(value, "__dict__", None) or {}
+    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    return {**own, **slots} if slots else own
