@@ -11,6 +11,8 @@ import onnx
 from bridge.errors import UsageError
 from bridge.export.collector import collector_paused
 from bridge.export.exported import Exported, Request
+from bridge.export.torch_release import importing_torch_internals
+from bridge.turns import TURN
 
 __all__ = ["Exported", "Request", "existing_file", "export"]
 
@@ -25,8 +27,9 @@ def export(model: Any, request: Request) -> Exported:
         from bridge.export.from_onnx import from_onnx
 
         return from_onnx(model, request)
-    with collector_paused():
-        from bridge.export.from_torch import from_torch
+    with TURN, collector_paused():
+        with importing_torch_internals():
+            from bridge.export.from_torch import from_torch
 
         return from_torch(model, request)
 

@@ -63,6 +63,16 @@ class ExampleCall:
             name: arrays.to_torch(value) if isinstance(value, np.ndarray) else value
             for name, value in flattener.leaves.items()
         }
+        for name, tensor in self.tensors.items():
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+                kind = str(tensor.layout).removeprefix("torch.")
+                kind = (
+                    "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else kind
+                )
+                raise UsageError(
+                    f"The example's {name} is a {kind} tensor, and an engine takes dense ones.",
+                    "Pass it as a dense tensor, or pass its indices and values as two.",
+                )
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """The example's args and kwargs, holding `tensors` in place of its own."""

@@ -6,12 +6,22 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator
 
+from bridge import turns
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[Callable[[], None]]:
     """The function given ends the pause early."""
     with contextlib.ExitStack() as pause:
+        pause.enter_context(_paused())
+        yield pause.close
+
+
+@turns.shared
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
         if gc.isenabled():
             gc.disable()
-            pause.callback(gc.enable)
-        yield pause.close
+            undo.callback(gc.enable)
+        yield

@@ -17,6 +17,7 @@ from bridge.export.scope import borrowed
 from bridge.nesting import Tree
 from bridge.runtime import arrays
 from bridge.signature import Signature
+from bridge.turns import TURN
 
 
 class EagerReference:
@@ -31,7 +32,8 @@ class EagerReference:
         model, devices = self._model, [tensor.device for tensor in self._call.tensors.values()]
         if may_be_invalid and any(device.type == "cuda" for device in devices):
             # On the GPU, an index out of range ends the process's use of CUDA.
-            model, devices = copy.deepcopy(model).cpu(), [torch.device("cpu")] * len(devices)
+            with TURN:
+                model, devices = copy.deepcopy(model).cpu(), [torch.device("cpu")] * len(devices)
         # Copies, since the model may write into its inputs.
         tensors = [
             arrays.to_torch(array.copy(), device)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from bridge.turns import TURN
+
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
@@ -20,6 +22,12 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
 
     The model is not copied, since its weights may be most of the memory.
     """
+    with TURN, _in_eval_mode(model):
+        yield
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
     saved = [(module, dict(vars(module)), _contents(module)) for module in model.modules()]
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:

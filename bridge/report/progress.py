@@ -14,6 +14,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from bridge import turns
+
 
 class Stages:
     """Times each stage, and shows it on a terminal."""
@@ -46,6 +48,7 @@ class Stages:
         return spinner
 
 
+@turns.shared
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """torch logs, warns, and prints whole graphs to stderr; failures reach us as exceptions."""

@@ -23,6 +23,7 @@ from bridge.pipeline.reuse import store
 from bridge.pipeline.reuse.digest import Digest
 from bridge.report import PASSED
 from bridge.runtime import Engine, cuda
+from bridge.turns import TURN
 from bridge.verify.cases import Case, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
@@ -93,16 +94,18 @@ class Entry:
             _add_file(digest, model)
             digest.add((request.args, request.kwargs))
         else:
-            from bridge.pipeline.reuse.module import ModuleSource
+            with TURN:
+                from bridge.pipeline.reuse.module import ModuleSource
 
-            self._module = ModuleSource(model, request)
-            self._module.add_state(digest)
+                self._module = ModuleSource(model, request)
+                self._module.add_state(digest)
         return str(digest)
 
     def _key(self) -> str:
         digest = Digest()
         if self._module is not None:
-            self._module.add_behaviour(digest)
+            with TURN:
+                self._module.add_behaviour(digest)
         return f"{self._state}-{digest}"
 
     def _device(self) -> int:
