@@ -17,8 +17,14 @@ def add_passes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_plugins(parser: argparse.ArgumentParser) -> None:
+    text = "a shared library of plugins, for TensorRT 10 and 11"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=text)
+
+
 def add_tensorrt(parser: argparse.ArgumentParser) -> None:
     add_passes(parser)
+    add_plugins(parser)
     parser.add_argument("--library", choices=LIBRARIES, help="the TensorRT to build with")
     parser.add_argument("--target-gpu", metavar="SM", help="build for one GPU, such as sm89")
     parser.add_argument("--device", type=int, metavar="N", help="the GPU to run on")
@@ -42,4 +48,5 @@ def read(args: argparse.Namespace, **settings: Any) -> Options:
         settings["tolerance"] = Tolerance(
             _RTOL if rtol is None else rtol, _ATOL if atol is None else atol
         )
+    settings["plugins"] = tuple(given.get("plugin", ()))
     return Options(skip_passes=tuple(given.get("skip_pass", ())), **settings)

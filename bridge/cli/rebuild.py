@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 
+from bridge.cli import option_flags
 from bridge.cli.output import Result
 from bridge.options import LIBRARIES, Options
 
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--library", choices=LIBRARIES, help="default: tensorrt, if it is installed"
     )
+    option_flags.add_plugins(parser)
     parser.add_argument("--target-gpu", metavar="SM", help="for TensorRT-RTX, such as sm89")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU to check on")
     parser.add_argument(
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> Result:
         device=args.device,
         build_timeout=args.build_timeout,
         verbose=args.verbose,
+        plugins=args.plugin,
     )
     report = rebuild_bundle(args.bundle, args.output, options=options)
     written = args.output or args.bundle

@@ -90,6 +90,8 @@ class Entry:
         digest.add(settings)
         fields = (field.name for field in dataclasses.fields(self._options))
         digest.add([getattr(self._options, name) for name in fields if name not in _IRRELEVANT])
+        for plugin in self._options.plugins:
+            digest.add_file(Path(plugin).expanduser())
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             _add_file(digest, model)
             digest.add((request.args, request.kwargs))
