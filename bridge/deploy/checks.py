@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+import graph_fixes
 from bridge import bundle
 from bridge.bundle.reference import sampled
 from bridge.errors import RunError
 from bridge.report import FAILED, Check
 from bridge.verify.cases import Case, Run, attempt, judge
+from bridge.verify.ties import NearTies
 
 # A repeated shape runs other kernels, and from its third call on as a CUDA graph.
 _ENGINE_CALLS = 3
@@ -42,4 +45,6 @@ def check_case(folder: Path, manifest: bundle.Manifest, index: int, stage: str, 
     case = Case(
         stored.sizes, inputs, dict(zip(names, outputs, strict=True)), typical=stored.typical
     )
-    return judge(stage, case, attempt(run_and_sample, case), manifest.tolerance).check
+    graph = functools.partial(graph_fixes.load, folder / bundle.GRAPH_FILE, trust_shapes=True)
+    ties = NearTies(graph, manifest.signature, manifest.profiles, sampled)
+    return judge(stage, case, attempt(run_and_sample, case), manifest.tolerance, ties).check

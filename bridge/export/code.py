@@ -69,5 +69,6 @@ def slots_of(kind: type) -> tuple[str, ...]:
 
 def attributes_of(value: object) -> dict[str, Any]:
     own = getattr(value, "__dict__", None) or {}
-    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    kind: type = type(value)
+    slots = {name: getattr(value, name) for name in slots_of(kind) if hasattr(value, name)}
     return {**own, **slots} if slots else own

@@ -63,6 +63,7 @@ def export_and_build(
         entry = Entry(model, request, (make_inputs, precision), options)
         restored = entry.restore()
     if restored is not None:
+        restored[1].report.warn_if_unverified()
         return _deliver(*restored, destination, options)
     # The collector catches up once the builder is at work, where that costs no time.
     with collector_paused() as resume:
@@ -71,6 +72,7 @@ def export_and_build(
         )
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
+    engine.report.warn_if_unverified()
     return _deliver(workspace, engine, destination, options)
 
 

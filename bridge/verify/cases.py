@@ -89,7 +89,7 @@ def judge(
         rest = ties(case, differing, tolerance)
         differences |= measured(rest)
         excused = sum(
-            np.count_nonzero(~metrics.close(differing[name], array, tolerance, case.typical[name]))
+            int(np.sum(~metrics.close(differing[name], array, tolerance, case.typical[name])))
             for name, array in rest.items()
         )
     worst = max(differences, key=lambda name: differences[name].share)

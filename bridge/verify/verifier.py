@@ -56,7 +56,7 @@ class Verifier:
         self._is_choosing = tolerance is None and any(noise.rounded_choices(exported.model))
         # On the graph from before any pass, so that no pass can make its own excuse.
         ties = NearTies(lambda: exported.model, exported.signature, exported.profiles)
-        self._judge = functools.partial(judge, ties=ties)
+        self.judge = functools.partial(judge, ties=ties)
         self._has_example = NO_EXAMPLE not in exported.notes
         if make_inputs is not None and not self._has_example:
             exported.example = self._inputs(points.example_point(exported))
@@ -98,7 +98,7 @@ class Verifier:
             report.notes.append(_NEAR_TIES)
         set_typical_magnitudes(self.cases)
         pairs = zip(self.cases, results, strict=True)
-        failure = self._record([self._judge("graph", *pair, tolerance) for pair in pairs], report)
+        failure = self._record([self.judge("graph", *pair, tolerance) for pair in pairs], report)
         if failure is None:
             return
         case, outcome = failure
@@ -106,7 +106,7 @@ class Verifier:
         def is_right(model: Model) -> bool:
             with running(model, exported.signature, exported.profiles) as run:
                 return (
-                    self._judge("graph", case, attempt(run, case), tolerance).check.status != FAILED
+                    self.judge("graph", case, attempt(run, case), tolerance).check.status != FAILED
                 )
 
         if culprit := blame.first_wrong_pass(exported.model, target, passes, is_right):
@@ -126,14 +126,14 @@ class Verifier:
     ) -> float:
         """How much of the tolerance a graph with rounded values uses on one case."""
         with running(model, signature, self._exported.profiles) as run:
-            share = self._judge("precision", case, attempt(run, case), tolerance).check.share
+            share = self.judge("precision", case, attempt(run, case), tolerance).check.share
         return float("inf") if share is None else share
 
     def check_precision(
         self, model: Model, signature: Signature, tolerance: Tolerance, report: Report
     ) -> None:
         with running(model, signature, self._exported.profiles) as run:
-            outcomes = [self._judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
+            outcomes = [self.judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
         if failure := self._record(outcomes, report):
             what = f"At precision {report.precision} the graph differs"
             advice = "Choose a wider precision, or accept the error with Options(tolerance=...)."
@@ -198,11 +198,11 @@ class Verifier:
 
     def _run_engine(self, engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
         if case.rejection:  # Invalid indices could end the process's use of the GPU.
-            return self._judge("engine", case, [], tolerance)
+            return self.judge("engine", case, [], tolerance)
         # Compiling for a shape takes seconds, so replay is checked at the sizes that will repeat.
         will_repeat = any(case.sizes == profile.opt for profile in engine.profiles)
         calls = range(_CALLS_TO_REPLAY if will_repeat else 1)
-        runs = [self._judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
+        runs = [self.judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
         engine.backend.forget_shapes()
         return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
 
