@@ -5,6 +5,8 @@ from graph_fixes.passes.lower.bit_operations import bit_operations
 from graph_fixes.passes.lower.boolean_index_put import boolean_index_put
 from graph_fixes.passes.lower.boolean_math import boolean_math
 from graph_fixes.passes.lower.bounded_sizes import bounded_sizes
+from graph_fixes.passes.lower.centred_groups import centred_groups
+from graph_fixes.passes.lower.exact_sums import exact_sums
 from graph_fixes.passes.lower.fold_patches import fold_patches
 from graph_fixes.passes.lower.fourier import fourier
 from graph_fixes.passes.lower.function_bodies import function_bodies
@@ -16,6 +18,7 @@ from graph_fixes.passes.lower.long_sort import long_sort
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
 from graph_fixes.passes.lower.nearest_resize import nearest_resize
+from graph_fixes.passes.lower.pool_nan import pool_nan
 from graph_fixes.passes.lower.pooling import pooling
 from graph_fixes.passes.lower.recurrent_layout import recurrent_layout
 from graph_fixes.passes.lower.reshape_wildcard import reshape_wildcard
@@ -58,6 +61,7 @@ PASSES = (
     fold_patches,
     pooling,
     nearest_resize,
+    centred_groups,
     # Sizes that depend on the data. Padding gives the scatters and sorts below their bounds.
     selections,
     boolean_index_put,
@@ -71,10 +75,12 @@ PASSES = (
     narrow_types,
     boolean_math,
     integer_math,
+    exact_sums,
     low_ranks,
     stable_logs,
     open_clip,
     keep_nan,
+    pool_nan,
     sort_nan,
     long_sort,
     *SPEED_PASSES,

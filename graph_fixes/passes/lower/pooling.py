@@ -48,9 +48,10 @@ def pooling(node: gs.Node, edit: Rewriter) -> Replacement:
     pads, ones = attrs.get("pads", [0] * 2 * count), [1] * count
     steps = attrs.get("strides", ones), attrs.get("dilations", ones)
     windows = list(map(_Window, attrs["kernel_shape"], *steps, pads, pads[count:]))
-    is_dilated = any(window.dilation > 1 for window in windows)
+    # TensorRT pools floats alone, which would round large integers.
+    is_sliced = any(w.dilation > 1 for w in windows) or source.dtype in (np.int32, np.int64)
     overshoots = attrs.get("ceil_mode") and any(w.after + w.stride > w.reach for w in windows)
-    if not (is_dilated or overshoots) or source.dtype is None:
+    if not (is_sliced or overshoots) or source.dtype is None:
         return None
     if attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or any(
         map(edit.is_used, node.outputs[1:])
@@ -61,7 +62,7 @@ def pooling(node: gs.Node, edit: Rewriter) -> Replacement:
     if attrs.get("count_include_pad"):  # That padding counts, and what ceil_mode adds does not.
         source = _padded(source, starts, pads[count:], 0, edit)
         starts, ends = [0] * count, [end - w.after for end, w in zip(ends, windows, strict=True)]
-    if not is_dilated:
+    if not is_sliced:
         shape = {"kernel_shape": attrs["kernel_shape"], "strides": steps[0]}
         return edit.op(node.op, source, pads=starts + ends, **shape)
     if node.op == "MaxPool":
