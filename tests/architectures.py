@@ -111,6 +111,7 @@ ARCHITECTURES = {
         mpnet=ENCODER,
         roformer=ENCODER,
         convbert={**ENCODER, "embedding_size": 32},
+        xlnet={"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 48},
         modernbert={**ENCODER, "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
         **{"deberta-v2": {**ENCODER, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}},
     ),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from bridge.export.operators.rules import UnsupportedError
+
 _FUSED_OPSET = 23
 
 
@@ -23,6 +25,12 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if dropout_p:
+        raise UnsupportedError(
+            "Attention with dropout draws random numbers, so no engine could be checked against "
+            "the model.",
+            "give it dropout_p=0 unless self.training.",
+        )
     mask = attn_mask
     can_fuse = opset >= _FUSED_OPSET and _can_fuse(query, key, value, scale)
     # TensorRT aligns a causal mask differently where there are more keys than queries.

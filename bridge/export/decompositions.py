@@ -13,9 +13,10 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.utils import _pytree as pytree
 
 from bridge.export.attention import attention
+from bridge.export.empties import settle_empty_tensors
 from bridge.export.operators import FAMILIES
 from bridge.export.operators.axes import packed_tight
-from bridge.export.operators.rules import Rule, UnsupportedError, aten
+from bridge.export.operators.rules import Absent, Rule, UnsupportedError, aten
 
 # What a rule could not do, by operator and the call's stack trace.
 Refused = dict[tuple[Any, str | None], UnsupportedError]
@@ -38,19 +39,30 @@ def decompositions(opset: int, refused: Refused) -> dict[Any, Rule]:
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
     for family in reversed(FAMILIES):
         for target, rule in family.decompositions.items():
-            table[target] = _tried_first(target, rule, table.get(target), refused)
-    table[aten.scaled_dot_product_attention.default] = functools.partial(attention, opset)
+            table[target] = _tried_first(rule, table.get(target))
+    for target in set().union(*(family.decompositions for family in FAMILIES)):
+        table[target] = _refusing(target, table[target], refused)
+    target = aten.scaled_dot_product_attention.default
+    if not isinstance(target, Absent):
+        table[target] = _refusing(target, functools.partial(attention, opset), refused)
     return table
 
 
-def _tried_first(target: Any, rule: Rule, otherwise: Rule | None, refused: Refused) -> Rule:
+def _refusing(target: Any, rule: Rule, refused: Refused) -> Rule:
     def decompose(*args: Any, **kwargs: Any) -> Any:
         try:
-            result = rule(*args, **kwargs)
+            return rule(*args, **kwargs)
         except UnsupportedError as error:
             # The operator stays, so that the export goes on to find the other refusals.
             refused[target, torch.fx.traceback.get_current_meta().get("stack_trace")] = error
             return NotImplemented
+
+    return decompose
+
+
+def _tried_first(rule: Rule, otherwise: Rule | None) -> Rule:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        result = rule(*args, **kwargs)
         if result is NotImplemented:
             return otherwise(*args, **kwargs) if otherwise else result
         return pytree.tree_map_only(torch.Tensor, _laid_out, result)
@@ -65,6 +77,7 @@ def _laid_out(result: torch.Tensor) -> torch.Tensor:
 
 def loosen_views(module: torch.fx.GraphModule) -> None:
     """A decomposition may lay its result out differently, and a `view` of it would then fail."""
+    settle_empty_tensors(module)
     for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
         if not _is_written(node):
             node.target = aten.reshape.default

@@ -1,8 +1,11 @@
 """Operators that torch's exporter cannot export, or exports wrongly, written as simpler ones."""
 
 from bridge.export.operators import (
+    bessel,
+    chebyshev,
     complex_numbers,
     data_sizes,
+    division,
     einsum,
     elementwise,
     embeddings,
@@ -19,12 +22,16 @@ from bridge.export.operators import (
     reductions,
     scans,
     special,
+    statistics,
 )
 
 # Where two have a rule for one operator, the earlier is asked first.
 FAMILIES = (
     complex_numbers.RULES,
+    bessel.RULES,
+    chebyshev.RULES,
     data_sizes.RULES,
+    division.RULES,
     einsum.RULES,
     elementwise.RULES,
     embeddings.RULES,
@@ -41,4 +48,5 @@ FAMILIES = (
     reductions.RULES,
     scans.RULES,
     special.RULES,
+    statistics.RULES,
 )

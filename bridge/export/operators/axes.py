@@ -58,6 +58,22 @@ def float_type(x: Tensor) -> torch.dtype:
     return x.dtype if x.is_floating_point() else torch.get_default_dtype()
 
 
+def promoted_type(a: Any, b: Any) -> torch.dtype:
+    """torch's own would freeze a size that it is given."""
+    stand_ins: Any = ({torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(x), x) for x in (a, b))
+    return torch.result_type(*stand_ins)
+
+
+def of_one_type(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    """Two operands as tensors of the type that torch promotes them to. One may be a number."""
+    like = a if isinstance(a, Tensor) else b
+    dtype = promoted_type(a, b)
+    a, b = (
+        x.to(dtype) if isinstance(x, Tensor) else like.new_full((), x, dtype=dtype) for x in (a, b)
+    )
+    return a, b
+
+
 def packed_tight(x: Tensor) -> Tensor:
     """Contiguous, so that a later `view` works. `contiguous()` would constrain the sizes."""
     return x.clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from bridge.export.operators.axes import floating
-from bridge.export.operators.rules import Rule, Rules, aten, prims
+from bridge.export.operators.rules import Rule, Rules, UnsupportedError, aten, named, prims
 
 RULES = Rules()
 
@@ -82,7 +82,7 @@ def _partwise(function: Any, *args: Any, **kwargs: Any) -> Any:
         return parts(value)[which] if is_data and not isinstance(value, torch.dtype) else value
 
     calls = (pytree.tree_map(functools.partial(part, which), (args, kwargs)) for which in (0, 1))
-    results = [function(*own, **pytree.tree_map(_real_type, named)) for own, named in calls]
+    results = [function(*own, **pytree.tree_map(_real_type, keys)) for own, keys in calls]
     return pytree.tree_map(joined, *results)
 
 
@@ -132,13 +132,13 @@ def _divide(_: Any, x: Tensor, y: Any) -> Tensor:
     return x * (1 / y) if _is_complex(y) else joined(*(part / y for part in parts(x)))
 
 
-@RULES.intercepts(torch.conj, Tensor.conj, aten.conj.default, aten._conj.default)
+@RULES.intercepts("torch.conj", "Tensor.conj", aten.conj.default, aten._conj.default)
 def conjugate(input: Tensor) -> Tensor:
     """torch's own only sets a flag, which the exporter does not see."""
     return input.conj_physical() if input.is_complex() else NotImplemented
 
 
-@RULES.intercepts(torch.adjoint, Tensor.adjoint, Tensor.mH.__get__, Tensor.H.__get__)  # type: ignore[attr-defined]
+@RULES.intercepts("torch.adjoint", "Tensor.adjoint", "Tensor.mH.__get__", "Tensor.H.__get__")
 def adjoint(input: Tensor) -> Tensor:
     return input.mT.conj_physical() if input.is_complex() else NotImplemented
 
@@ -235,6 +235,8 @@ def _constant_pad(operator: Any, z: Tensor, widths: Any, value: Any = 0) -> Tens
 @_on_complex("_to_copy", prims.convert_element_type.default)
 def _convert(_: Any, z: Tensor, dtype: torch.dtype | None = None, **__: Any) -> Tensor:
     dtype = dtype or z.dtype
+    if dtype == torch.complex32:
+        raise UnsupportedError("complex32 has no form in an engine.", "use complex64.")
     if dtype.is_complex:
         return joined(*(part.to(dtype.to_real()) for part in parts(z)))
     return z != 0 if dtype == torch.bool else parts(z)[0].to(dtype)
@@ -277,5 +279,5 @@ def _with_sizes(function: Any) -> None:
 
 
 for _name in ("mean", "mul", "div"):
-    _with_sizes(getattr(torch, _name))
-    _with_sizes(getattr(Tensor, _name))
+    _with_sizes(named(f"torch.{_name}"))
+    _with_sizes(named(f"Tensor.{_name}"))

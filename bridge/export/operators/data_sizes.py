@@ -51,7 +51,7 @@ def _runs(
     return tuple(results) if len(results) > 1 else results[0]
 
 
-@RULES.intercepts(torch.unique, Tensor.unique)
+@RULES.intercepts("torch.unique", "Tensor.unique")
 def unique(
     input: Tensor,
     sorted: bool = True,
@@ -62,7 +62,7 @@ def unique(
     return _runs(input, dim, sorts=True, inverse=return_inverse, counts=return_counts)
 
 
-@RULES.intercepts(torch.unique_consecutive, Tensor.unique_consecutive)
+@RULES.intercepts("torch.unique_consecutive", "Tensor.unique_consecutive")
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
@@ -86,15 +86,15 @@ def _consecutive_in_a_program(
     return _runs(x, dim, sorts=False, inverse=True, counts=True)
 
 
-@RULES.intercepts(torch.masked_select, Tensor.masked_select, aten.masked_select.default)
+@RULES.intercepts("torch.masked_select", "Tensor.masked_select", aten.masked_select.default)
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(input, mask)
     return x.flatten()[mask.flatten()]
 
 
 @RULES.intercepts(
-    torch.repeat_interleave,
-    Tensor.repeat_interleave,
+    "torch.repeat_interleave",
+    "Tensor.repeat_interleave",
     aten.repeat_interleave.Tensor,
     aten.repeat_interleave.self_Tensor,
 )
@@ -124,7 +124,7 @@ def repeat_each(x: Tensor, repeats: Size, dim: int | None = None, **_: Any) -> T
     return copies.flatten(dim, dim + 1)
 
 
-@RULES.intercepts(torch.bincount, Tensor.bincount, aten.bincount.default)
+@RULES.intercepts("torch.bincount", "Tensor.bincount", aten.bincount.default)
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> Tensor:
     ids, order = input.long().sort()
     bins = positions(size_from((ids[-1] + 1).clamp(min=minlength)), ids)
@@ -150,7 +150,7 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
     return torch.where((flat < x.numel())[:, None], torch.stack(coordinates[::-1], 1), fill_value)
 
 
-@RULES.intercepts(torch.combinations)
+@RULES.intercepts("torch.combinations")
 def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
     """torch selects them with a mask, though their number is known."""
     if not isinstance(input.shape[0], int) or not 0 < r <= input.shape[0]:
@@ -159,7 +159,7 @@ def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> T
     return input[torch.tensor(list(choose(range(input.shape[0]), r)), device=input.device)]
 
 
-@RULES.intercepts(torch.nn.functional.one_hot, aten.one_hot.default)
+@RULES.intercepts("F.one_hot", aten.one_hot.default)
 def one_hot(input: Tensor, num_classes: Size = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes == -1:
         num_classes = size_from(input.max() + 1)

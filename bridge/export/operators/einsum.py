@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bridge.export.operators.axes import is_one
@@ -21,7 +20,7 @@ _Term = tuple[Tensor, str]
 _UNNAMED = "".join(map(chr, range(0x100, 0x140)))
 
 
-@RULES.intercepts(torch.einsum, aten.einsum.default)
+@RULES.intercepts("torch.einsum", aten.einsum.default)
 def einsum(equation: str, *operands: Any, path: Any = None) -> Tensor:
     tensors = operands[0] if isinstance(operands[0], list | tuple) else operands
     left, arrow, wanted = equation.replace(" ", "").partition("->")
@@ -82,7 +81,7 @@ def _product(a: _Term, b: _Term, kept: str) -> _Term:
     return y, "".join(batch + rows + columns)
 
 
-@RULES.intercepts(torch.tensordot)
+@RULES.intercepts("torch.tensordot")
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     if isinstance(dims, Tensor):
         return NotImplemented
@@ -94,7 +93,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _arranged(_product((a, left), (b, "".join(right)), wanted), wanted)
 
 
-@RULES.intercepts(torch.kron, Tensor.kron, aten.kron.default)
+@RULES.intercepts("torch.kron", "Tensor.kron", aten.kron.default)
 def kron(input: Tensor, other: Tensor) -> Tensor:
     rank = max(input.dim(), other.dim())
     first, second = ([1] * (rank - x.dim()) + list(x.shape) for x in (input, other))

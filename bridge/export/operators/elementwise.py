@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge.export.operators.axes import floating
+from bridge.export.operators.axes import float_type, floating, of_one_type
 from bridge.export.operators.rules import Rules, aten, prims
 
 RULES = Rules()
 # Their translations overflow where the result does not.
 RULES.distrusts(aten.logaddexp.default, aten.logaddexp2.default, aten.log_sigmoid.default)
+# Its translation rounds the tolerances to the type of integers.
+RULES.distrusts(aten.isclose.default)
 # The exporter promotes mixed types only under an operator's main name.
 for _alias in ("divide", "true_divide", "multiply", "subtract"):
     RULES.distrusts(getattr(aten, _alias).Tensor, getattr(aten, _alias).Scalar)
@@ -39,12 +41,46 @@ def _with_a_size(name: str) -> None:
         """The translation takes the number for a constant."""
         if not isinstance(other, torch.SymInt | torch.SymFloat):
             return NotImplemented
-        dtype = torch.result_type(x, 1 if isinstance(other, torch.SymInt) else 1.0)
-        return getattr(aten, name).Tensor(x, x.new_full((), cast(Any, other), dtype=dtype))
+        return getattr(aten, name).Tensor(*of_one_type(x, other))
 
 
-for _name in ("remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor"):
+for _name in ("fmod", "bitwise_and", "bitwise_or", "bitwise_xor"):
     _with_a_size(_name)
+
+
+@RULES.decomposes(prims.scalar_tensor.default)
+def scalar_tensor(value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+@RULES.decomposes(aten.sign.default, prims.sign.default)
+def sign(x: Tensor) -> Tensor:
+    """The sign of NaN is 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+
+
+@RULES.decomposes(aten.heaviside.default)
+def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
+@RULES.decomposes(aten.angle.default)
+def angle(x: Tensor) -> Tensor:
+    return torch.where(x != x, math.nan, (x < 0).to(float_type(x)) * math.pi)
+
+
+@RULES.decomposes(aten.logit.default, aten.special_logit.default)
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    x = floating(input)
+    if eps is not None and eps >= 0:
+        x = torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
+    return (x / (1 - x)).log().to(float_type(input))
+
+
+@RULES.decomposes(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
+def xlogy(x: Any, y: Any) -> Tensor:
+    x, y = of_one_type(x, y)
+    return torch.where((x == 0) & (y == y), 0, x * y.log())
 
 
 @RULES.decomposes(aten.signbit.default, prims.signbit.default)
@@ -67,7 +103,8 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
     """Scaled by the larger, so that no square overflows."""
     larger, smaller = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
     ratio = torch.where(smaller == larger, 1, smaller / larger)
-    return larger * (1 + ratio * ratio).sqrt()
+    is_infinite = (a.abs() == math.inf) | (b.abs() == math.inf)
+    return torch.where(is_infinite, math.inf, larger * (1 + ratio * ratio).sqrt())
 
 
 @RULES.decomposes(prims.fmax.default)

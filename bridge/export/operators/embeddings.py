@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.export.operators.axes import positions
@@ -19,7 +18,7 @@ RULES = Rules()
 _BAG_MODES = ("sum", "mean", "max")
 
 
-@RULES.intercepts(torch.embedding_bag, aten.embedding_bag.padding_idx)
+@RULES.intercepts("torch.embedding_bag", aten.embedding_bag.padding_idx)
 def _bags_in_a_program(
     weight: Tensor,
     ids: Tensor,
@@ -44,7 +43,7 @@ def _bags_in_a_program(
     return bags, None, None, None
 
 
-@RULES.intercepts(F.embedding_bag)
+@RULES.intercepts("F.embedding_bag")
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -82,7 +81,7 @@ def embedding_bag(
     return bags / sizes.clamp(min=1) if mode == "mean" else bags
 
 
-@RULES.intercepts(F.embedding)
+@RULES.intercepts("F.embedding")
 def embedding(
     input: Tensor, weight: Tensor, *, max_norm: float | None = None, norm_type: float = 2, **_: Any
 ) -> Tensor:

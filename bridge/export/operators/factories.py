@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.export.operators.axes import Size
+from bridge.export.operators.axes import Size, positions
 from bridge.export.operators.rules import Rules, aten
 
 RULES = Rules()
@@ -28,13 +28,32 @@ def _counting(count: Size, settings: dict[str, Any]) -> Tensor:
     return torch.arange(count, device=settings.get("device"))
 
 
-@RULES.intercepts(torch.linspace, aten.linspace.default)
+def _whole_line(start: Any, end: Any, steps: Size) -> Tensor:
+    """PyTorch computes integers in float64, which an engine lacks."""
+    like = start if isinstance(start, Tensor) else end
+    start, end = (x.long() if isinstance(x, Tensor) else torch.sym_int(x) for x in (start, end))
+    gaps = torch.sym_max(steps - 1, 1)
+    return (start * gaps + (end - start) * positions(steps, like)).div(gaps, rounding_mode="trunc")
+
+
+@RULES.intercepts("torch.linspace", aten.linspace.default)
 def linspace(start: Any, end: Any, steps: Size, **settings: Any) -> Tensor:
+    has_tensors = isinstance(start, Tensor) or isinstance(end, Tensor)
+    if has_tensors and settings.get("dtype") in (torch.int32, torch.int64):
+        return _whole_line(start, end, steps).to(settings["dtype"])
     if not _is_dynamic(start, end, steps):
         return NotImplemented
     place = _counting(steps, settings)
     gaps = place.new_full((), steps - 1).clamp(min=1)
     return _typed(place * (end - start) / gaps + start, settings)
+
+
+@RULES.intercepts("torch.eye", aten.eye.default, aten.eye.m)
+def eye(n: Size, m: Size = None, **settings: Any) -> Tensor:
+    m = n if m is None else m
+    if not _is_dynamic(n, m):
+        return NotImplemented
+    return _typed(_counting(n, settings)[:, None] == _counting(m, settings), settings)
 
 
 def _cosine_window(
@@ -54,19 +73,19 @@ def _cosine_window(
 
 
 for _function, _weights in (
-    (torch.hann_window, (0.5, -0.5)),
-    (torch.hamming_window, (0.54, -0.46)),
-    (torch.blackman_window, (0.42, -0.5, 0.08)),
+    ("torch.hann_window", (0.5, -0.5)),
+    ("torch.hamming_window", (0.54, -0.46)),
+    ("torch.blackman_window", (0.42, -0.5, 0.08)),
 ):
     RULES.intercepts(_function)(functools.partial(_cosine_window, _weights))
 
 
-@RULES.intercepts(torch.fft.fftfreq, aten.fft_fftfreq.default)
+@RULES.intercepts("torch.fft.fftfreq", aten.fft_fftfreq.default)
 def fftfreq(n: Size, d: float = 1.0, **settings: Any) -> Tensor:
     place = _counting(n, settings)
     return _typed(torch.where(2 * place < n, place, place - n) / n / d, settings)
 
 
-@RULES.intercepts(torch.fft.rfftfreq, aten.fft_rfftfreq.default)
+@RULES.intercepts("torch.fft.rfftfreq", aten.fft_rfftfreq.default)
 def rfftfreq(n: Size, d: float = 1.0, **settings: Any) -> Tensor:
     return _typed(_counting(n // 2 + 1, settings) / n / d, settings)

@@ -120,7 +120,7 @@ for _name, _kind, _inverse in (
         ("n", functools.partial(_many_axes, _kind, _inverse, None)),
     ):
         _operator = getattr(aten, f"fft_{_name}{_suffix}").default
-        RULES.intercepts(getattr(torch.fft, _name + _suffix), _operator)(_rule)
+        RULES.intercepts(f"torch.fft.{_name}{_suffix}", _operator)(_rule)
 
 
 def _whole_window(window: Tensor | None, n_fft: int, win_length: int | None, x: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def _whole_window(window: Tensor | None, n_fft: int, win_length: int | None, x: 
     return F.pad(window, (missing // 2, missing - missing // 2))
 
 
-@RULES.intercepts(torch.stft, Tensor.stft, aten.stft.center)
+@RULES.intercepts("torch.stft", "Tensor.stft", aten.stft.center)
 def stft(
     input: Tensor,
     n_fft: int,
@@ -162,7 +162,7 @@ def _stft_in_a_program(x: Tensor, *settings: Any, **named: Any) -> Tensor:
     return stft(x, center=False, **dict(zip(names.split(), settings, strict=False)), **named)
 
 
-@RULES.intercepts(torch.istft, Tensor.istft, aten.istft.default)
+@RULES.intercepts("torch.istft", "Tensor.istft", aten.istft.default)
 def istft(
     input: Tensor,
     n_fft: int,

@@ -94,6 +94,8 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    if statically_known_true(index.numel() == 0):
+        return x
     if x.dim() == 0:
         flat = x.reshape(1).scatter_reduce(
             0, index.reshape(-1), source.reshape(-1), reduce, include_self=include_self
@@ -131,6 +133,8 @@ def _cropped(source: Tensor, index: Tensor) -> Tensor:
 def _scatter_cropped(operator: Any) -> None:
     @RULES.decomposes(operator)
     def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+        if statically_known_true(index.numel() == 0):
+            return x
         if not _is_larger(source, index):
             return NotImplemented
         return operator(x, dim, index, _cropped(source, index))
@@ -153,6 +157,12 @@ def index_reduce(
     if x.dim():
         index = along(index.long().reshape(-1), dim, x.dim()).expand(source.shape)
     return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+
+
+@RULES.decomposes(aten.grid_sampler_3d.default)
+def sample_volume(*args: Any) -> Tensor:
+    """Only its general name has a translation."""
+    return aten.grid_sampler.default(*args)
 
 
 @RULES.decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)

@@ -9,27 +9,28 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.operators.axes import Size, per_axis, positions
-from bridge.export.operators.rules import Rules, aten
+from bridge.export.operators.axes import Size, is_one, per_axis, positions
+from bridge.export.operators.rules import Rules, aten, prims
 
 RULES = Rules()
 # hstack and its kin call these, whose translations give a sequence of the wrong type.
 RULES.distrusts(aten.atleast_1d.Sequence, aten.atleast_2d.Sequence, aten.atleast_3d.Sequence)
 
 
-@RULES.intercepts(torch.chunk, Tensor.chunk, aten.chunk.default)
+@RULES.intercepts("torch.chunk", "Tensor.chunk", aten.chunk.default)
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     length = input.shape[dim]
     if isinstance(length, int) or not isinstance(chunks, int):
         return NotImplemented
     is_even = statically_known_true(length % chunks == 0)
     size = length // chunks if is_even else (length + chunks - 1) // chunks
-    # On a short axis torch returns fewer pieces, which a graph cannot.
-    torch._check(length > size * (chunks - 1))
+    # On a short axis torch returns fewer pieces.
+    if not length > size * (chunks - 1):
+        return NotImplemented
     return input.split_with_sizes([size] * (chunks - 1) + [length - size * (chunks - 1)], dim)
 
 
-@RULES.intercepts(torch.tensor_split, Tensor.tensor_split, aten.tensor_split.sections)
+@RULES.intercepts("torch.tensor_split", "Tensor.tensor_split", aten.tensor_split.sections)
 def tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **_: Any) -> Sequence[Tensor]:
     """torch's tracing fixes which pieces are the longer ones."""
     length = input.shape[dim]
@@ -55,6 +56,42 @@ def pad(x: Tensor, widths: Sequence[Size], mode: str = "constant", value: Any = 
             place = length - 1 - (length - 1 - place.abs()).abs()
         x = x.index_select(dim, place.clamp(0, length - 1))
     return x
+
+
+@RULES.decomposes(aten.squeeze.dim, aten.squeeze.dims)
+def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
+    """torch leaves an axis that is not 1, where ONNX fails."""
+    named = per_axis(dim, 1) if x.dim() else []
+    dropped = sorted((axis % x.dim() for axis in named if is_one(x.shape[axis])), reverse=True)
+    if isinstance(dim, int) and dropped:
+        return NotImplemented
+    for axis in dropped:
+        x = x.squeeze(axis)
+    return x
+
+
+@RULES.decomposes(aten.pixel_shuffle.default)
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """onnxruntime has the node for floats alone."""
+    if x.is_floating_point():
+        return NotImplemented
+    x = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+    return x.flatten(-2).flatten(-3, -2)
+
+
+@RULES.decomposes(prims.view_of.default)
+def view_of(x: Tensor) -> Tensor:
+    return x
+
+
+@RULES.decomposes(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The translation multiplies by a mask, so a NaN or infinity elsewhere would spoil it."""
+    x = x.movedim((dim1, dim2), (-2, -1))
+    (rows, columns), down, across = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    length = torch.sym_max(torch.sym_min(rows - down, columns - across), 0)
+    place = positions(length, x)
+    return x.flatten(-2).index_select(-1, (place + down) * columns + place + across)
 
 
 @RULES.decomposes(aten.diagonal_scatter.default)

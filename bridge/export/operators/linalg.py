@@ -165,6 +165,18 @@ def qr(a: Tensor, mode: str = "reduced") -> Tensors:
     return q, packed[..., :rank, :].triu()
 
 
+def _fine_product(a: Tensor, b: Tensor) -> Tensor:
+    """A GPU rounds a product's operands to 10 bits, and each squaring doubles that error.
+
+    So each operand is split into whole numbers that fit those bits, and the fractions left over.
+    """
+    units = [x.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30) / 1024 for x in (a, b)]
+    a, b = a / units[0], b / units[1]
+    whole_a, whole_b = a.round(), b.round()
+    left = torch.cat([whole_a, whole_a, a - whole_a], -1)
+    return left @ torch.cat([whole_b, b - whole_b, b], -2) * units[0] * units[1]
+
+
 @RULES.decomposes(aten.linalg_matrix_exp.default)
 def matrix_exp(a: Tensor) -> Tensor:
     """Halve until the norm is below 1, sum the series, and square as often."""
@@ -172,11 +184,13 @@ def matrix_exp(a: Tensor) -> Tensor:
     eye = identity(len(matrices.steps(a.shape[-1])), a.shape[-1], a)
     norm = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     halvings = norm.clamp(min=1).log2().ceil()
-    a, result = a * torch.exp2(-halvings), eye
-    for term in range(_TAYLOR_TERMS, 0, -1):
-        result = eye + a @ result / term
+    a = a * torch.exp2(-halvings)
+    result = eye + a / _TAYLOR_TERMS
+    for term in range(_TAYLOR_TERMS - 1, 0, -1):
+        # The errors of the higher terms are divided away.
+        result = eye + (a @ result if term > 4 else _fine_product(a, result)) / term
     for step in range(_MOST_SQUARINGS):
-        result = torch.where(halvings > step, result @ result, result)
+        result = torch.where(halvings > step, _fine_product(result, result), result)
     return torch.where(halvings > _MOST_SQUARINGS, math.nan, result)
 
 

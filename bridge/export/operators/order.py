@@ -26,10 +26,8 @@ def stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bo
 
 
 def _sorted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The order with NaN last, which TopK leaves open, and how many elements are not NaN."""
-    is_nan = x != x
-    keys = torch.where(is_nan, math.inf, x) if x.is_floating_point() else x
-    return keys.sort(dim).indices, (~is_nan).sum(dim, keepdim=True)
+    """The order, with NaN last, and how many elements are not NaN."""
+    return x.sort(dim).indices, (x == x).sum(dim, keepdim=True)
 
 
 def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> Pair:
@@ -97,7 +95,7 @@ def _quantile(
 
     if interpolation in ("linear", "midpoint"):
         below, share = at(rank.floor()), rank - rank.floor() if interpolation == "linear" else 0.5
-        result = below + share * (at(rank.ceil()) - below)
+        result = below.lerp(at(rank.ceil()), share)
     else:
         result = at(
             {"lower": rank.floor, "higher": rank.ceil, "nearest": rank.round}[interpolation]()
@@ -111,13 +109,13 @@ def _quantile(
     return result.movedim(-1, 0).reshape((*q.shape, *(kept if keepdim else x.shape[:-1])))
 
 
-@RULES.intercepts(torch.quantile, Tensor.quantile, aten.quantile.default, aten.quantile.scalar)
+@RULES.intercepts("torch.quantile", "Tensor.quantile", aten.quantile.default, aten.quantile.scalar)
 def quantile(*args: Any, **kwargs: Any) -> Tensor:
     return _quantile(False, *args, **kwargs)
 
 
 @RULES.intercepts(
-    torch.nanquantile, Tensor.nanquantile, aten.nanquantile.default, aten.nanquantile.scalar
+    "torch.nanquantile", "Tensor.nanquantile", aten.nanquantile.default, aten.nanquantile.scalar
 )
 def nanquantile(*args: Any, **kwargs: Any) -> Tensor:
     return _quantile(True, *args, **kwargs)

@@ -51,7 +51,7 @@ def layout_of(batch_sizes: Tensor) -> Layout:
     return getattr(batch_sizes, _LAYOUT)
 
 
-@RULES.intercepts(torch._pack_padded_sequence, aten._pack_padded_sequence.default)
+@RULES.intercepts("torch._pack_padded_sequence", aten._pack_padded_sequence.default)
 def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     x = x.transpose(0, 1) if batch_first else x
     torch._check(lengths.shape[0] == x.shape[1])
@@ -65,7 +65,7 @@ def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, 
     return layout.pack(x), batch_sizes
 
 
-@RULES.intercepts(Tensor.__getitem__)
+@RULES.intercepts("Tensor.__getitem__")
 def first_batch_size(x: Tensor, index: Any) -> Any:
     """Recurrent modules read the batch size as `batch_sizes[0]`. It need not depend on the data."""
     if hasattr(x, _LAYOUT) and isinstance(index, int) and index == 0:
@@ -73,7 +73,7 @@ def first_batch_size(x: Tensor, index: Any) -> Any:
     return NotImplemented
 
 
-@RULES.intercepts(torch._pad_packed_sequence, aten._pad_packed_sequence.default)
+@RULES.intercepts("torch._pad_packed_sequence", aten._pad_packed_sequence.default)
 def pad_packed(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Size
 ) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -50,15 +49,23 @@ def _sliding_places(
     return found
 
 
+def _winner(x: Tensor, dim: int, is_real: Tensor | bool = True) -> Tensor:
+    """The place of the last NaN, or else of the first maximum that is no padding."""
+    is_nan, late = x != x, along(positions(x.shape[dim], x), dim, x.dim()) + 2.0
+    numbers = torch.where(is_nan, 0, x) if x.is_floating_point() else x
+    is_largest = (x == numbers.amax(dim, keepdim=True)) & is_real
+    return torch.where(is_nan, late, is_largest.to(late.dtype)).argmax(dim, keepdim=True)
+
+
 def _maxima(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Axis by axis from the last, which finds the first of equal maxima as torch does."""
     shape = x.shape[-len(places) :]
     index = positions(math.prod(shape), x).reshape(shape).expand(x.shape)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     for dim, own in zip(range(x.dim() - 1, -1, -1), reversed(places), strict=False):
-        x, tap = windows(x, dim, own, lowest).max(dim + 1, keepdim=True)
-        x, index = x.squeeze(dim + 1), windows(index, dim, own, 0).gather(dim + 1, tap)
-        index = index.squeeze(dim + 1)
+        values, indices = windows(x, dim, own, lowest), windows(index, dim, own, -1)
+        tap = _winner(values, dim + 1, indices >= 0)
+        x, index = (t.gather(dim + 1, tap).squeeze(dim + 1) for t in (values, indices))
     return x, index
 
 
@@ -82,17 +89,17 @@ def adaptive_avg_pool(x: Tensor, size: Sequence[Size]) -> Tensor:
 @RULES.decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(x: Tensor, size: Sequence[Size]) -> tuple[Tensor, Tensor]:
     if all(map(is_one, size)):
-        values, index = x.flatten(-len(size)).max(-1)
-        return along(values, 0, x.dim()), along(index, 0, x.dim())
+        flat = x.flatten(-len(size))
+        return along(flat.amax(-1), 0, x.dim()), along(_winner(flat, -1), 0, x.dim())
     pairs = zip(x.shape[-len(size) :], size, strict=True)
     return _maxima(x, [_adaptive_places(x, length, count) for length, count in pairs])
 
 
 @RULES.intercepts(
-    F.adaptive_max_pool2d,
-    F.adaptive_max_pool3d,
-    F.adaptive_max_pool2d_with_indices,
-    F.adaptive_max_pool3d_with_indices,
+    "F.adaptive_max_pool2d",
+    "F.adaptive_max_pool3d",
+    "F.adaptive_max_pool2d_with_indices",
+    "F.adaptive_max_pool3d_with_indices",
 )
 def adaptive_max_pool_to_dynamic_size(
     input: Tensor, output_size: Any, return_indices: bool = False
@@ -131,17 +138,18 @@ def _avg_pool(
     is_fixed = all(isinstance(size, int) for size in [*per_axis(kernel, 1), *per_axis(stride, 1)])
     pads = per_axis(padding, rank)
     is_plain = not ceil_mode or not (count_include_pad or any(pads))
-    if is_fixed and is_plain and divisor_override is None:
+    if is_fixed and is_plain and divisor_override is None and x.is_floating_point():
         return NotImplemented
-    result = floating(x)
+    result = floating(x) if x.is_floating_point() else x
+    divisor: Any = divisor_override or 1
     every = _sliding_places(x, rank, ceil_mode, kernel, stride, padding, 1)
     for dim, (places, pad) in enumerate(zip(every, pads, strict=True), x.dim() - rank):
         result = windows(result, dim, places, 0).sum(dim + 1)
         if divisor_override is None:
             margin = pad if count_include_pad else 0
             counted = (places >= -margin) & (places < x.shape[dim] + margin)
-            result = result / along(counted.sum(1), dim, x.dim())
-    return (result / (divisor_override or 1)).to(x.dtype)
+            divisor = divisor * along(counted.sum(1), dim, x.dim())
+    return result.div(divisor, rounding_mode=None if x.is_floating_point() else "trunc").to(x.dtype)
 
 
 def _with_dynamic_kernel(
@@ -164,10 +172,10 @@ def _with_dynamic_kernel(
 
 
 for _rank in (1, 2, 3):
-    RULES.intercepts(getattr(F, f"avg_pool{_rank}d"))(
+    RULES.intercepts(f"F.avg_pool{_rank}d")(
         functools.partial(_with_dynamic_kernel, _avg_pool, _rank)
     )
-    RULES.intercepts(*(getattr(F, f"max_pool{_rank}d{end}") for end in ("", "_with_indices")))(
+    RULES.intercepts(f"F.max_pool{_rank}d", f"F.max_pool{_rank}d_with_indices")(
         functools.partial(_with_dynamic_kernel, _max_pool_with_indices, _rank)
     )
     RULES.decomposes(getattr(aten, f"avg_pool{_rank}d").default)(

@@ -125,4 +125,4 @@ for _name, _recurrence in {
     "rnn_relu": _Recurrence("RNN", (0,), activation="Relu"),
 }.items():
     _overloads = getattr(aten, _name)
-    RULES.intercepts(getattr(torch, _name), _overloads.input, _overloads.data)(_recurrence)
+    RULES.intercepts(f"torch.{_name}", _overloads.input, _overloads.data)(_recurrence)

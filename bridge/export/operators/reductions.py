@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from bridge.export.operators.axes import is_one, upper_bound
-from bridge.export.operators.rules import Rules, aten, prims
+from bridge.export.operators.rules import Rules, aten, named, prims
+
+_torch_decompositions = named("torch._decomp.get_decompositions")
 
 RULES = Rules()
 # ONNX has nodes for these losses, and TensorRT lacks them.
@@ -43,9 +44,43 @@ def product(x: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None 
     return x
 
 
+@RULES.decomposes(aten.prod.default, aten.prod.dim_int)
+def product_of_integers(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """onnxruntime multiplies them in float64, which neither keeps the low bits nor wraps."""
+    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    if dtype.is_floating_point or dtype.is_complex or has_free_unbacked_symbols(x):
+        return NotImplemented
+    if x.dim() == 0:
+        return x.to(dtype)
+    rows = (x.flatten() if dim is None else x.movedim(dim, -1)).to(dtype)
+    rows = torch.cat([rows.new_ones(*rows.shape[:-1], 1), rows], -1)
+    result = rows.long().cumprod(-1)[..., -1].to(dtype)
+    return result.unsqueeze(dim) if keepdim and dim is not None else result
+
+
+def _cast_first(operator: Any) -> None:
+    @RULES.decomposes(operator)
+    def normalise(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+        """The translation casts the result instead."""
+        return NotImplemented if dtype is None else operator(x.to(dtype), dim)
+
+
+_cast_first(aten.softmax.int)
+_cast_first(aten.log_softmax.int)
+_cast_first(aten.special_softmax.default)
+
+
+def _lengths(differences: Tensor, p: float) -> Tensor:
+    if p == 0:  # Unlike the norm, a distance does not count NaN as one more entry.
+        return differences.abs().ceil().clamp(max=1).sum(-1)
+    return torch.linalg.vector_norm(differences, p, dim=-1)
+
+
 @RULES.decomposes(aten._cdist_forward.default)
 def distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
 @RULES.decomposes(aten._pdist_forward.default)
@@ -55,10 +90,10 @@ def distances_within(x: Tensor, p: float = 2) -> Tensor:
         return x.new_zeros(0)
     above = torch.ones(count, count, dtype=torch.bool, device=x.device).triu(1)
     first, second = torch.nonzero_static(above, size=count * (count - 1) // 2).unbind(1)
-    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+    return _lengths(x[first] - x[second], p)
 
 
-@RULES.intercepts(torch.cov, Tensor.cov)
+@RULES.intercepts("torch.cov", "Tensor.cov")
 def covariance(
     input: Tensor,
     *,
@@ -77,7 +112,7 @@ def covariance(
     return result.reshape(()) if is_one(x.shape[0]) else result
 
 
-@RULES.intercepts(torch.corrcoef, Tensor.corrcoef)
+@RULES.intercepts("torch.corrcoef", "Tensor.corrcoef")
 def correlation(input: Tensor) -> Tensor:
     c = covariance(input)
     if c.dim() == 0:
@@ -86,7 +121,7 @@ def correlation(input: Tensor) -> Tensor:
     return (c / spread / spread[:, None]).clamp(-1, 1)
 
 
-@RULES.intercepts(F.gaussian_nll_loss)
+@RULES.intercepts("F.gaussian_nll_loss")
 def gaussian_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -106,10 +141,24 @@ def _with_batch_statistics(operator: Any) -> None:
     @RULES.decomposes(operator)
     def normalise(x: Tensor, *settings: Any) -> Any:
         """The translation uses the running statistics even in training mode."""
-        is_training = settings[-3]
-        return decomposition_table[operator](x, *settings) if is_training else NotImplemented
+        if not settings[-3]:
+            return NotImplemented
+        return _torch_decompositions([operator])[operator](x, *settings)
 
 
 _with_batch_statistics(aten.native_batch_norm.default)
 _with_batch_statistics(aten._native_batch_norm_legit.no_stats)
 _with_batch_statistics(aten._native_batch_norm_legit_functional.default)
+
+
+def _without_statistics(function: Any) -> None:
+    @RULES.intercepts(function)
+    def normalise(x: Tensor, *settings: Any, **keys: Any) -> Any:
+        """Outside training the CPU returns empty statistics, and the translation does not."""
+        if keys or x.is_cuda or settings[-3]:
+            return NotImplemented
+        return function(x, *settings)[0], x.new_zeros(0), x.new_zeros(0)
+
+
+_without_statistics(named("torch.native_batch_norm"))
+_without_statistics(named("torch._native_batch_norm_legit"))

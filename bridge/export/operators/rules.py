@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ import torch
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
+
+_SHORT_NAMES = {"Tensor": "torch.Tensor", "F": "torch.nn.functional"}
 
 
 class UnsupportedError(Exception):
@@ -23,7 +26,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Absent:
-    """Stands for an operator that this release of torch lacks. Its rules are left out."""
+    """Stands for what this release of torch lacks. Its rules are left out, and a call refuses."""
 
     name: str
 
@@ -37,15 +40,37 @@ class Absent:
         )
 
 
-class _Operators:
-    """A namespace of torch.ops, in which a name that torch has dropped is `Absent`."""
+def named(path: str) -> Any:
+    """Such as "torch.cov", "Tensor.cov" or "F.embedding"; `Absent` if torch has no such thing."""
+    head, _, rest = path.partition(".")
+    try:
+        return pkgutil.resolve_name(f"{_SHORT_NAMES.get(head, head)}.{rest}")
+    except (AttributeError, ImportError):
+        return Absent(path)
 
-    def __init__(self, namespace: str) -> None:
-        self._namespace = namespace
+
+@dataclass(frozen=True)
+class _Operator:
+    """One of torch.ops, in which an overload that torch lacks is `Absent`."""
+
+    _packet: Any
+
+    def __getattr__(self, overload: str) -> Any:
+        return getattr(self._packet, overload, Absent(f"{self._packet}.{overload}"))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._packet(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Operators:
+    """A namespace of torch.ops, in which an operator that torch lacks is `Absent`."""
+
+    _namespace: str
 
     def __getattr__(self, name: str) -> Any:
-        own = getattr(torch.ops, self._namespace)
-        return getattr(own, name, Absent(f"{self._namespace}.{name}"))
+        packet = getattr(getattr(torch.ops, self._namespace), name, None)
+        return Absent(f"{self._namespace}.{name}") if packet is None else _Operator(packet)
 
 
 aten = _Operators("aten")
@@ -70,7 +95,9 @@ class Rules:
         return _adding_to(self.decompositions, operators)
 
     def intercepts(self, *functions: Any) -> Callable[[_R], _R]:
-        return _adding_to(self.interceptions, functions)
+        """Functions are given as `named` takes them, so that torch may lack any."""
+        found = tuple(named(each) if isinstance(each, str) else each for each in functions)
+        return _adding_to(self.interceptions, found)
 
 
 def _present(keys: tuple[Any, ...]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -55,6 +56,10 @@ def cummin(x: Tensor, dim: int) -> tuple[Tensor, ...]:
 @RULES.decomposes(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
+    if x.is_floating_point() and x.dim():
+        # What follows a zero must not overflow among itself, which would make the zero a NaN.
+        follows_zero = (x == 0).cumsum(dim) > 0
+        x = torch.where(follows_zero & (x.abs() < math.inf), x.sign(), x)
     return _scan(lambda earlier, later: [earlier[0] * later[0]], [x], dim)[0]
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge.export.operators.axes import along, float_type, floating, positions
+from bridge.export.operators.axes import along, float_type, floating, of_one_type, positions
 from bridge.export.operators.rules import Rules, aten, prims
+from bridge.export.operators.series import function_of, polynomial
 
 RULES = Rules()
 
@@ -20,24 +19,6 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30)
 # Arguments are moved up by this much, to where the asymptotic series are accurate.
 _SHIFT = 6
 _ROOT_PI = math.sqrt(math.pi)
-
-
-def _function_of(*operators: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Registers a function of one real tensor, to be computed in float32 at least."""
-
-    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        RULES.decomposes(*operators)(lambda x: function(floating(x)).to(float_type(x)))
-        return function
-
-    return register
-
-
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant comes first."""
-    result = x * coefficients[-1]
-    for coefficient in reversed(coefficients[1:-1]):
-        result = (result + coefficient) * x
-    return result + coefficients[0]
 
 
 def _shifts(x: Tensor) -> Tensor:
@@ -50,22 +31,22 @@ def _angle(x: Tensor) -> Tensor:
     return math.pi * (x - x.round())
 
 
-@_function_of(aten.lgamma.default, prims.lgamma.default)
+@function_of(RULES, aten.lgamma.default, prims.lgamma.default)
 def lgamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0, 1 - x, x)
     z = y + _SHIFT
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    stirling = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + _polynomial(z**-2, terms) / z
+    stirling = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + polynomial(z**-2, terms) / z
     value = stirling - _shifts(y).log().sum(0)
     value = torch.where(x < 0, (math.pi / _angle(x).sin().abs()).log() - value, value)
     return torch.where(x.abs() == math.inf, math.inf, value)
 
 
-@_function_of(aten.digamma.default, prims.digamma.default)
+@function_of(RULES, aten.digamma.default, prims.digamma.default)
 def digamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0, 1 - x, x)
     z = y + _SHIFT
-    series = _polynomial(z**-2, [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+    series = polynomial(z**-2, [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
     value = z.log() - 0.5 / z - series - _shifts(y).reciprocal().sum(0)
     reflected = torch.where(x == x.round(), math.nan, value - math.pi / _angle(x).tan())
     return torch.where(x < 0, reflected, value)
@@ -78,7 +59,23 @@ def _hurwitz(s: Any, q: Tensor) -> Tensor:
     for k, b in enumerate(_BERNOULLI, 1):
         tail = tail + b / math.factorial(2 * k) * rising * z ** (1 - 2 * k)
         rising = rising * (s + 2 * k - 1) * (s + 2 * k)
-    return (_shifts(q) ** -s).sum(0) + tail * z**-s
+    # The tail's factors may overflow where it has long vanished.
+    has_vanished = (z**-s == 0) & (z + s < math.inf)
+    return (_shifts(q) ** -s).sum(0) + torch.where(has_vanished, 0, tail * z**-s)
+
+
+@RULES.decomposes(aten.special_zeta.default, prims.zeta.default)
+def zeta(exponent: Any, offset: Any) -> Tensor:
+    exponent, offset = of_one_type(exponent, offset)
+    s, q = torch.broadcast_tensors(floating(exponent), floating(offset))
+    # The terms left of zero mirror a difference of two sums right of it.
+    part = q - q.floor()
+    mirrored = (_hurwitz(s, 1 - part) - _hurwitz(s, 1 - q)) * (1 - 2 * (s - 2 * (s / 2).floor()))
+    value = _hurwitz(s, torch.where(q < 0, part, q))
+    left = torch.where(part == 0, math.inf, torch.where(s == s.floor(), value + mirrored, math.nan))
+    value = torch.where(q <= 0, torch.where(q == -math.inf, math.inf, left), value)
+    value = torch.where(s == 1, math.inf, torch.where(s < 1, math.nan, value))
+    return value.to(float_type(exponent))
 
 
 @RULES.decomposes(aten.polygamma.default)
@@ -87,12 +84,17 @@ def polygamma(n: int, input: Tensor) -> Tensor:
     if n == 0:
         return digamma(x).to(float_type(input))
     value = math.factorial(n) * _hurwitz(n + 1, torch.where(x < 0, 1 - x, x))
+    if n == 1:
+        value = torch.where(x == math.inf, 0, value)
     # The n-th derivative of cot is a polynomial in cot.
     cot = [0, 1]
     for _ in range(n):
         slope = [power * c for power, c in enumerate(cot)][1:]
         cot = [-a - b for a, b in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
-    reflected = -value - math.pi ** (n + 1) * _polynomial(1 / _angle(x).tan(), cot)
+    reflected = -value - math.pi ** (n + 1) * polynomial(1 / _angle(x).tan(), cot)
+    # PyTorch's trigamma misses its poles by the rounding of pi x.
+    pole = (math.pi / (math.pi * x).sin()) ** 2 - value if n == 1 else math.inf * (-1) ** (n + 1)
+    reflected = torch.where(x == x.floor(), pole, reflected)
     return torch.where(x < 0, reflected, value if n % 2 else -value).to(float_type(input))
 
 
@@ -104,21 +106,16 @@ def _scaled_tail(x: Tensor) -> Tensor:
     return torch.where(x < 1.5, (x * x).exp() * (1 - x.erf()), 1 / (_ROOT_PI * fraction))
 
 
-@_function_of(aten.special_erfcx.default, prims.erfcx.default)
+@function_of(RULES, aten.special_erfcx.default, prims.erfcx.default)
 def erfcx(x: Tensor) -> Tensor:
     tail = _scaled_tail(x.abs())
     return torch.where(x < 0, 2 * (x * x).exp() - tail, tail)
 
 
-@_function_of(aten.special_log_ndtr.default)
+@function_of(RULES, aten.special_log_ndtr.default)
 def log_ndtr(x: Tensor) -> Tensor:
     half = _scaled_tail(x.abs() / math.sqrt(2)) / 2
     return torch.where(x < 0, half.log() - x * x / 2, (-half * (-x * x / 2).exp()).log1p())
-
-
-@_function_of(aten.special_spherical_bessel_j0.default)
-def spherical_bessel_j0(x: Tensor) -> Tensor:
-    return torch.where(x == 0, 1, torch.where(x.abs() == math.inf, 0, x.sin() / x))
 
 
 def _inverse_tail(p: Tensor) -> Tensor:
@@ -132,56 +129,12 @@ def _inverse_tail(p: Tensor) -> Tensor:
     return torch.where(p > 0, y, torch.where(p == 0, math.inf, math.nan))
 
 
-@_function_of(aten.erfinv.default, prims.erf_inv.default)
+@function_of(RULES, aten.erfinv.default, prims.erf_inv.default)
 def erfinv(x: Tensor) -> Tensor:
     small = x * (_ROOT_PI / 2) * (1 + math.pi / 12 * x * x)
     return torch.where(x.abs() < 0.03, small, x.sign() * _inverse_tail(1 - x.abs()))
 
 
-@_function_of(aten.special_ndtri.default, prims.ndtri.default)
+@function_of(RULES, aten.special_ndtri.default, prims.ndtri.default)
 def ndtri(p: Tensor) -> Tensor:
     return math.sqrt(2) * (p - 0.5).sign() * _inverse_tail(2 * torch.minimum(p, 1 - p))
-
-
-def _power_series(order: int, x: Tensor, sign: int) -> Tensor:
-    """Bessel's I (sign 1) or J (sign -1). The variable is scaled to keep coefficients in range."""
-    terms = [(sign * 16) ** k / math.factorial(k) / math.factorial(k + order) for k in range(18)]
-    return _polynomial(x * x / 64, terms) * (x / 2 if order else 1)
-
-
-def _asymptotic_terms(order: int) -> list[float]:
-    terms = [1.0]
-    for k in range(1, 8):
-        terms.append(terms[-1] * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k))
-    return terms
-
-
-def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
-    size = x.abs()
-    far = _polynomial(-1 / size, _asymptotic_terms(order)) / (2 * math.pi * size).sqrt()
-    near = _power_series(order, x, 1) * (-size).exp()
-    return torch.where(size < 8, near, far * x.sign() if order else far)
-
-
-def _bessel_i(order: int, x: Tensor) -> Tensor:
-    return _scaled_bessel_i(order, x) * x.abs().exp()
-
-
-def _bessel_j(order: int, x: Tensor) -> Tensor:
-    size, terms = x.abs(), _asymptotic_terms(order)
-    phase, t = size - (2 * order + 1) * math.pi / 4, -1 / (x * x)
-    far = (
-        _polynomial(t, terms[::2]) * phase.cos() - _polynomial(t, terms[1::2]) / size * phase.sin()
-    )
-    far = far * (2 / math.pi / size).sqrt()
-    return torch.where(size < 6, _power_series(order, x, -1), far * x.sign() if order else far)
-
-
-for _order in (0, 1):
-    for _function, _operator in (
-        (_scaled_bessel_i, getattr(prims, f"bessel_i{_order}e")),
-        (_bessel_i, getattr(prims, f"bessel_i{_order}")),
-        (_bessel_i, getattr(aten, f"special_modified_bessel_i{_order}")),
-        (_bessel_j, getattr(prims, f"bessel_j{_order}")),
-    ):
-        _function_of(_operator.default)(functools.partial(_function, _order))

@@ -11,7 +11,7 @@ def encoding(batch, seq):
     return transformers.BatchEncoding(TEXT.make(batch, seq))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "dinov2"])
+@pytest.mark.parametrize("name", ["mixtral", "dinov2", "xlnet"])
 def test_architecture(name):
     """scripts/architectures runs them all."""
     check(name)

@@ -1,0 +1,89 @@
+"""Means, variances and truth over axes that may be empty, or whose values lie far from zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bridge.export.operators.axes import Size, floating, per_axis
+from bridge.export.operators.rules import Rules, aten, prims
+
+RULES = Rules()
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    """Counted from 0. Naming none means all."""
+    named = [] if dim is None or x.dim() == 0 else per_axis(dim, 1)
+    return [axis % x.dim() for axis in named or range(x.dim())]
+
+
+def _count(x: Tensor, dim: Dims) -> Size:
+    return math.prod(x.shape[axis] for axis in _axes(x, dim))
+
+
+def _may_be_empty(x: Tensor, dim: Dims) -> bool:
+    return not all(statically_known_true(x.shape[axis] > 0) for axis in _axes(x, dim))
+
+
+def _number(count: Size, like: Tensor) -> Tensor:
+    return like.new_full((), count, dtype=torch.int64).to(like.dtype)
+
+
+@RULES.decomposes(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean of nothing is NaN, which ONNX leaves open."""
+    if not _may_be_empty(x, dim):
+        return NotImplemented
+    total = floating(x).sum(_axes(x, dim), keepdim)
+    return (total / _number(_count(x, dim), total)).to(dtype or x.dtype)
+
+
+@RULES.decomposes(prims.var.default)
+def variance(x: Tensor, dims: Dims, correction: float | None = 1, **_: Any) -> Tensor:
+    axes, first = _axes(x, dims), x
+    if not _may_be_empty(x, dims):
+        # Far from zero a long sum rounds by more than the spread, so one element is the origin.
+        for axis in axes:
+            first = first.narrow(axis, 0, 1)
+        x = x - first
+    centred = x - x.mean(axes, keepdim=True)
+    count = _number(_count(x, dims), floating(x))
+    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    return (centred * centred).mean(axes) * (count / freedom).to(x.dtype)
+
+
+@RULES.decomposes(aten.linalg_vector_norm.default)
+def norm(
+    x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, **rest: Any
+) -> Tensor:
+    """With no axes named, the translation drops `keepdim`."""
+    if dim is not None or not keepdim:
+        return NotImplemented
+    return torch.linalg.vector_norm(x, order, **rest).reshape([1] * x.dim())
+
+
+@RULES.decomposes(aten.any.default, aten.any.dim, aten.any.dims)
+def any_of(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The translation takes a maximum, which of nothing is not zero."""
+    if dim in ([], ()):
+        return (x != 0).to(_truth_type(x))
+    if not _may_be_empty(x, dim):
+        return NotImplemented
+    return ((x != 0).sum(_axes(x, dim), keepdim) > 0).to(_truth_type(x))
+
+
+@RULES.decomposes(aten.all.dims)
+def all_of(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Here, unlike elsewhere, an empty list names no axis."""
+    return (x != 0).to(_truth_type(x)) if dim in ([], ()) else NotImplemented
+
+
+def _truth_type(x: Tensor) -> torch.dtype:
+    return torch.uint8 if x.dtype == torch.uint8 else torch.bool
