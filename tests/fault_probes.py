@@ -48,7 +48,8 @@ def is_wrong(model, *feeds, skip=(), tolerance=2e-2, **ranges):
         expected = graphs.run(model, feed)
         try:
             actual = engine.run(list(feed.values()))
-        except bridge.RunError:
+        except bridge.RunError as error:
+            print(error)
             return True
         pairs = zip(actual, expected, strict=True)
         if not all(
@@ -73,14 +74,18 @@ def plan_bytes(model, **ranges):
 
 
 def dynamic_branch():
-    model = parse("""g (float[n, 3] x) => (float[n, 3] y) {
-        total = ReduceSum<keepdims = 0>(x)
-        zero = Constant<value_float = 0.0>()
-        c = Greater(total, zero)
-        y = If(c) <then_branch = a () => (float[n, 3] p) { p = Sin(x) },
-                   else_branch = b () => (float[n, 3] q) { q = Cos(x) }>
-    }""")
-    return is_wrong(model, {"x": abs(normal(4, 3))}, {"x": -abs(normal(7, 3))}, n=(1, 4, 8))
+    def branching(then, otherwise):
+        text = f"""g (float[n, 8] x) => (float[?, 8] y) {{
+            total = ReduceSum<keepdims = 0>(x)
+            c = Greater(total, zero)
+            y = If(c) <then_branch = a () => (float[?, 8] p) {{ p = {then} }},
+                       else_branch = b () => (float[?, 8] q) {{ q = {otherwise} }}>
+        }}"""
+        return parse(text, zero=np.float32(0), w=normal(8, 8), v=normal(8, 8, seed=1))
+
+    feeds = [{"x": sign * abs(normal(n, 8))} for n in (4, 7, 1) for sign in (1, -1)]
+    forms = [("MatMul(x, w)", "MatMul(x, v)"), ("Sin(x)", "Concat<axis = 0>(x, x)")]
+    return any(is_wrong(branching(*form), *feeds, n=(1, 4, 8)) for form in forms)
 
 
 def counted_loop():

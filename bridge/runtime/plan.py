@@ -72,7 +72,7 @@ class Plan:
 
     def keep_kernels(self) -> bytes:
         """The kernels compiled so far, which `restore_kernels` will go back to."""
-        with self.library.lock:
+        with self.library.lock, self.gpu:  # The kernels are marked with the current GPU.
             self._kept_kernels = self.kernel_cache.serialize()
         return self._kept_kernels
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from bridge import shapes
 from bridge.builder.engine_graph import EngineGraph
@@ -12,11 +13,12 @@ from bridge.report import FAILED
 from bridge.runtime import Engine
 from bridge.signature import Signature
 from bridge.verify import blame
-from bridge.verify.cases import Case, Outcome, attempt, judge
+from bridge.verify.cases import Case, Outcome, attempt
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.verifier import Verifier
 from graph_fixes import Model
 
+_Judge = Callable[..., Outcome]
 # These passes do the same at every size, and the largest sizes take most of the time.
 _SMALLEST_CASES = 3
 
@@ -29,12 +31,12 @@ def check_engine_graphs(
     valid.sort(key=lambda case: (case is not verifier.failed, sum(a.size for a in case.inputs)))
     for graph in (graph for graph in graphs if graph.records):
         cases = [case for case in valid if any(p.holds(case.sizes) for p in graph.profiles)]
-        _check(graph, cases[:_SMALLEST_CASES], engine, tolerance)
+        _check(graph, cases[:_SMALLEST_CASES], engine, partial(verifier.judge, tolerance=tolerance))
 
 
-def _check(graph: EngineGraph, cases: Sequence[Case], engine: Engine, tolerance: Tolerance) -> None:
+def _check(graph: EngineGraph, cases: Sequence[Case], engine: Engine, judge: _Judge) -> None:
     def failure(model: Model, cases: Sequence[Case]) -> tuple[Case, Outcome] | None:
-        return _first_failure(model, engine.signature, graph, cases, tolerance)
+        return _first_failure(model, engine.signature, graph, cases, judge)
 
     if not cases or (failed := failure(graph.model, cases)) is None:
         return
@@ -59,11 +61,11 @@ def _first_failure(
     signature: Signature,
     graph: EngineGraph,
     cases: Sequence[Case],
-    tolerance: Tolerance,
+    judge: _Judge,
 ) -> tuple[Case, Outcome] | None:
     with running(model, signature, graph.profiles) as run:
         for case in cases:
-            outcome = judge("graph", case, attempt(run, case), tolerance)
+            outcome = judge("graph", case, attempt(run, case))
             if outcome.check.status == FAILED and not lacks_kernel(outcome.error):
                 return case, outcome
     return None
