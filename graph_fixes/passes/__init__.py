@@ -6,6 +6,7 @@ from graph_fixes.passes.lower.boolean_index_put import boolean_index_put
 from graph_fixes.passes.lower.boolean_math import boolean_math
 from graph_fixes.passes.lower.bounded_sizes import bounded_sizes
 from graph_fixes.passes.lower.centred_groups import centred_groups
+from graph_fixes.passes.lower.empty_reductions import empty_reductions
 from graph_fixes.passes.lower.exact_sums import exact_sums
 from graph_fixes.passes.lower.fold_patches import fold_patches
 from graph_fixes.passes.lower.fourier import fourier
@@ -77,6 +78,7 @@ PASSES = (
     integer_math,
     exact_sums,
     low_ranks,
+    empty_reductions,
     stable_logs,
     open_clip,
     keep_nan,

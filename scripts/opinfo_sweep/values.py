@@ -20,12 +20,13 @@ _KEPT = re.compile(r"bincount|one_hot|searchsorted|_segment_reduce|ctc_loss")
 _ONLY_INPUT = re.compile(
     r"repeat_interleave|bucketize|unpool|split|narrow|_unsafe|histogram|grid_sample|polynomial|prelu"
 )
-# By operator, type and kind of values. PyTorch leaves these open.
+# By operator, type and kind of values. PyTorch leaves these open, or they are past a stated limit.
 _UNDEFINED = re.compile(
     r"^(mode|unique) .* nan"  # An order of slices that hold NaN.
     r"|cholesky_ex .* (plain|zero)"  # What is left of a factorisation that failed.
     r"|grid_sample.* (nan|infinite)"  # Whether a neighbour of weight 0 is read.
     r"|pow\w* int64 (large|far|huge|special)"  # A power that overflows.
+    r"|with_dtype int64 far"  # These ask for float64, which an engine computes in float32.
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ def upper_bound(size: Size) -> int:
 
 def is_one(size: Size) -> bool:
     return statically_known_true(size == 1)
+
+
+def may_be_empty(x: Tensor, axes: Iterable[int] | None = None) -> bool:
+    sizes = x.shape if axes is None else (x.shape[axis] for axis in axes)
+    return not all(statically_known_true(size > 0) for size in sizes)
 
 
 def positions(count: Size, like: Tensor) -> Tensor:

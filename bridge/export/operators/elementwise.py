@@ -55,8 +55,13 @@ def scalar_tensor(value: Any, *, dtype: Any = None, device: Any = None) -> Tenso
 
 @RULES.decomposes(aten.sign.default, prims.sign.default)
 def sign(x: Tensor) -> Tensor:
-    """The sign of NaN is 0."""
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+    """The sign of NaN is 0. onnxruntime 1.30 gets that of a large integer wrong."""
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@RULES.decomposes(aten.trunc.default)
+def trunc(x: Tensor) -> Tensor:
+    return NotImplemented if x.is_floating_point() else x
 
 
 @RULES.decomposes(aten.heaviside.default)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.export.operators.axes import positions, upper_bound
+from bridge.export.operators.axes import may_be_empty, positions, upper_bound
 from bridge.export.operators.rules import Rules, aten
 
 RULES = Rules()
@@ -58,12 +58,17 @@ def median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
 
 @RULES.decomposes(aten.median.default)
 def median_of_all(x: Tensor) -> Tensor:
+    if x.is_floating_point() and may_be_empty(x):
+        return torch.where((x != x).any(), math.nan, nanmedian_of_all(x))
     return median(x.flatten(), 0)[0]
 
 
 @RULES.decomposes(aten.nanmedian.default)
 def nanmedian_of_all(x: Tensor) -> Tensor:
-    return nanmedian(x.flatten(), 0)[0]
+    flat = x.flatten()
+    if x.is_floating_point() and may_be_empty(x):
+        flat = torch.cat([flat, flat.new_full([1], math.nan)])
+    return nanmedian(flat, 0)[0]
 
 
 @RULES.decomposes(aten.mode.default)

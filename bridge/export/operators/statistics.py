@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.operators.axes import Size, floating, per_axis
+from bridge.export.operators.axes import Size, floating, is_one, may_be_empty, per_axis
 from bridge.export.operators.rules import Rules, aten, prims
 
 RULES = Rules()
+# Its translation takes a mean of its own.
+RULES.distrusts(aten.mse_loss.default)
 
 Dims = Sequence[int] | int | None
 
@@ -28,10 +29,6 @@ def _count(x: Tensor, dim: Dims) -> Size:
     return math.prod(x.shape[axis] for axis in _axes(x, dim))
 
 
-def _may_be_empty(x: Tensor, dim: Dims) -> bool:
-    return not all(statically_known_true(x.shape[axis] > 0) for axis in _axes(x, dim))
-
-
 def _number(count: Size, like: Tensor) -> Tensor:
     return like.new_full((), count, dtype=torch.int64).to(like.dtype)
 
@@ -39,7 +36,7 @@ def _number(count: Size, like: Tensor) -> Tensor:
 @RULES.decomposes(aten.mean.default, aten.mean.dim)
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean of nothing is NaN, which ONNX leaves open."""
-    if not _may_be_empty(x, dim):
+    if not may_be_empty(x, _axes(x, dim)):
         return NotImplemented
     total = floating(x).sum(_axes(x, dim), keepdim)
     return (total / _number(_count(x, dim), total)).to(dtype or x.dtype)
@@ -48,7 +45,7 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = Non
 @RULES.decomposes(prims.var.default)
 def variance(x: Tensor, dims: Dims, correction: float | None = 1, **_: Any) -> Tensor:
     axes, first = _axes(x, dims), x
-    if not _may_be_empty(x, dims):
+    if not may_be_empty(x, axes):
         # Far from zero a long sum rounds by more than the spread, so one element is the origin.
         for axis in axes:
             first = first.narrow(axis, 0, 1)
@@ -63,7 +60,9 @@ def variance(x: Tensor, dims: Dims, correction: float | None = 1, **_: Any) -> T
 def norm(
     x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, **rest: Any
 ) -> Tensor:
-    """With no axes named, the translation drops `keepdim`."""
+    """With no axes named, the translation drops `keepdim`. Of one element, no power overflows."""
+    if order not in (0, 1) and is_one(_count(x, dim)):
+        return torch.linalg.vector_norm(x, 1, dim, keepdim, **rest)
     if dim is not None or not keepdim:
         return NotImplemented
     return torch.linalg.vector_norm(x, order, **rest).reshape([1] * x.dim())
@@ -74,7 +73,7 @@ def any_of(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The translation takes a maximum, which of nothing is not zero."""
     if dim in ([], ()):
         return (x != 0).to(_truth_type(x))
-    if not _may_be_empty(x, dim):
+    if not may_be_empty(x, _axes(x, dim)):
         return NotImplemented
     return ((x != 0).sum(_axes(x, dim), keepdim) > 0).to(_truth_type(x))
 

@@ -81,6 +81,7 @@ def test_reductions_over_nothing():
         ({1: "n"},),
         {"n": (2, 5, 9)},
         at_some_sizes=lambda x: reduced(x[:, 2:]),
+        of_all=lambda x: (x[:, 2:].median(), F.mse_loss(x[:, 2:], x[:, 2:] + 1)),
         at_every_size=lambda x: reduced(x[:, :2][:, 2:]),
         by_the_data=lambda x: reduced(x[:, x[0] > 100]),
         matrices=lambda x: (x[:0, :0].det(), x[:0, :0].inverse(), x[:, :0].logsumexp(1)),
