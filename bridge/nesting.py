@@ -14,6 +14,7 @@ from typing import Any
 from bridge.errors import CallError, UsageError
 
 _PLAIN = (type(None), bool, int, float, str)
+ORDER = "order"
 
 
 class Record(dict[str, Any]):
@@ -128,6 +129,59 @@ class Tree:
         return record
 
 
+@dataclass(frozen=True)
+class RefusedForm:
+    """A form of an argument that equals the example's, and that the model treats otherwise."""
+
+    # From the arguments down: each step's key, and its position for a caller who gives a tuple.
+    path: tuple[tuple[Any, int], ...]
+    # What `form_of` says of it; or ORDER, for any order of `keys` but this one.
+    form: str
+    keys: tuple[Any, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> RefusedForm:
+        return cls(tuple(map(tuple, data["path"])), data["form"], tuple(data["keys"]))
+
+    def check(self, arguments: Mapping[str, Any]) -> None:
+        """For arguments that fit their trees."""
+        value: Any = arguments
+        for key, position in self.path:
+            if isinstance(value, Mapping | tuple | list):
+                value = value[key if isinstance(value, Mapping) else position]
+            else:
+                value = getattr(value, key)
+        if self.form != ORDER and form_of(value) == self.form:
+            given = f"a {self.form}" if isinstance(value, tuple | list) else repr(value)
+            raise CallError(
+                f"{self._title()} is {given}, which the model treats otherwise than "
+                "what the engine was built with.",
+                "Pass it in the type that it had in the example, or convert again with this one.",
+            )
+        if self.form == ORDER and isinstance(value, Mapping):
+            order = [key for key in value if key in self.keys]
+            if order != list(self.keys):
+                raise CallError(
+                    f"{self._title()} has the order {order}, but the engine was built with "
+                    f"{list(self.keys)}, and the model reads the order.",
+                    "Pass them in that order, or convert again with this one.",
+                )
+
+    def _title(self) -> str:
+        name, *keys = [key for key, _ in self.path] or ["The call"]
+        return "".join([name, *(f"[{key!r}]" for key in keys)])
+
+
+def form_of(value: Any) -> str:
+    """What tells values apart that an engine takes for equal."""
+    if isinstance(value, enum.Enum):
+        return "enum"
+    if isinstance(value, float) and repr(float(value)) == "-0.0":
+        return "negative zero"
+    kinds = (bool, int, float, str, tuple, list)
+    return next((kind.__name__ for kind in kinds if isinstance(value, kind)), "other")
+
+
 def _state(items: Iterator[tuple[str, Any]]) -> State:
     return State(**dict(items))
 
@@ -226,10 +280,15 @@ def with_tensors(tree: Tree, example: Any, tensors: Iterator[Any]) -> Any:
     items = [
         with_tensors(child, item, tensors) for child, item in zip(tree.children, old, strict=True)
     ]
-    if isinstance(example, tuple | list):
-        return getattr(type(example), "_make", type(example))(items)
-    result = copy.copy(example)
-    for key, item in zip(tree.keys, items, strict=True):
+    return with_items(example, dict(zip(tree.keys, items, strict=True)))
+
+
+def with_items(container: Any, items: Mapping[Any, Any]) -> Any:
+    """A copy in the container's own class."""
+    if isinstance(container, tuple | list):
+        return getattr(type(container), "_make", type(container))(list(items.values()))
+    result = copy.copy(container)
+    for key, item in items.items():
         if isinstance(result, collections.abc.MutableMapping):
             result[key] = item
         else:

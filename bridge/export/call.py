@@ -49,11 +49,10 @@ class ExampleCall:
                     name for name in self._kwargs if name not in signature.parameters
                 ]
         self.positional = tuple(positional)
-        self.defaults = {
-            p.name: nesting.as_constant(p.default)
-            for p in parameters
-            if nesting.is_constant(p.default)
+        self.default_values = {
+            p.name: p.default for p in parameters if nesting.is_constant(p.default)
         }
+        self.defaults = {name: nesting.as_constant(v) for name, v in self.default_values.items()}
         self._values = {**dict(zip(positional, self._args, strict=False)), **self._kwargs}
         flattener = nesting.Flattener(
             lambda v: "tensor" if isinstance(v, torch.Tensor | np.ndarray) else None

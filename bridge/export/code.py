@@ -29,6 +29,12 @@ def is_model_code(file: str) -> bool:
 
 
 @functools.cache
+def is_examined(file: str) -> bool:
+    """Model code, but for transformers', whose flags only skip checks and short cuts."""
+    return is_model_code(file) and "-packages/transformers/" not in file
+
+
+@functools.cache
 def is_users(file: str) -> bool:
     return is_user_file(file) and not is_installed(file)
 

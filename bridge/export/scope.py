@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.lazy import LazyModuleMixin
 
+from bridge.export.snapshot import Snapshot
 from bridge.turns import TURN
-
-_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @contextlib.contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards all attributes are put back, even those forward set.
+    """Eval mode and no gradients. Afterwards all that it holds is put back, at any depth.
 
     The model is not copied, since its weights may be most of the memory.
     """
@@ -28,12 +25,12 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    saved = [(module, dict(vars(module)), _contents(module)) for module in model.modules()]
+    before = Snapshot(model)
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         # The fast path leaves zeros at padded positions, and tracing never takes it.
         torch.backends.mha.set_fastpath_enabled(False)
-        for module, _, _ in saved:
+        for module in model.modules():
             # Not eval(), which a module may override to change its weights.
             module.training = False
             if isinstance(module, torch.nn.RNNBase):
@@ -45,19 +42,7 @@ def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
-        for module, attributes, contents in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for container, items in contents:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(items)
-
-
-def _contents(module: torch.nn.Module) -> list[tuple[Any, Any]]:
-    """Buffers, hooks and the like. transformers adds hooks in forward, and notes that it has."""
-    if isinstance(module, LazyModuleMixin):  # Its first call changes its class, for good.
-        return []
-    return [(value, value.copy()) for value in vars(module).values() if type(value) in _CONTAINERS]
+        before.restore()
 
 
 def _check_unpacked(module: torch.nn.RNNBase, x: Any, state: Any, batch_sizes: Any) -> None:

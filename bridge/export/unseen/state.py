@@ -1,0 +1,162 @@
+"""What a call leaves behind for the next one, which an engine would not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from bridge.errors import ExportError, Place
+from bridge.export import holders
+from bridge.export.snapshot import Slot, Snapshot
+from bridge.export.unseen import lines, stress
+from bridge.export.unseen.rehearsal import Rehearsal, Result, Tensors
+from bridge.export.unseen.tensor_state import tensor_state, written_in_place
+from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence
+from bridge.shapes import Sizes
+from graph_fixes import Origin
+
+# Hooks, and the lists in which a recurrent layer keeps its weights at hand.
+_TORCHS_OWN = frozenset({*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"})
+# Each is looked at after every line of the model.
+_MOST_LOCATED = 16
+
+
+def is_torchs(slot: Slot) -> bool:
+    return slot.name.rpartition(".")[2].partition("[")[0] in _TORCHS_OWN
+
+
+def refusal(
+    written: Mapping[str, Origin | None], read: Origin | None = None, buffers: Collection[str] = ()
+) -> ExportError:
+    by_line: dict[Origin | None, list[str]] = {}
+    for name, origin in written.items():
+        kind = "the buffer " if name in buffers else ""
+        by_line.setdefault(origin, []).append(kind + name.removeprefix("self."))
+    places = [Place(origin, f"This changes {names[0]}.") for origin, names in by_line.items()]
+    if read is not None and read not in by_line:
+        places.append(Place(read, "A later call depends on it here."))
+    first = ", ".join(names[0] for names in by_line.values()) or "what it holds"
+    return ExportError(
+        f"forward changes {first}, and an engine keeps no state between calls.",
+        "Pass the state in as an argument, and return the new state.",
+        places,
+    )
+
+
+def refuse_state(rehearsal: Rehearsal, others: Sequence[Sizes], buffers: Collection[str]) -> None:
+    """A cache is harmless if no result shows whether it was filled, and a log if nothing reads it.
+
+    `others` are sizes for calls to come before and after. No engine writes into `buffers`.
+    """
+    with rehearsal.session() as session:
+        first = session.call(rehearsal.inputs)
+        changes = [slot for slot in session.start.changes() if not is_torchs(slot)]
+        if not changes and not session.recording.writes:
+            return
+        try:
+            second = session.call(rehearsal.inputs)
+            earlier = _facts(session.snapshot())
+            third = session.call(rehearsal.inputs)
+        except Exception as error:
+            failure: Exception | None = error
+        else:
+            failure, later = None, _facts(session.snapshot())
+
+    def located(names: Collection[str] = ()) -> dict[str, Origin | None]:
+        return _located(rehearsal, changes, names)
+
+    if failure is not None:
+        raise refusal(located()) from failure
+    if tensors := tensor_state(rehearsal):
+        raise refusal(located([state.name for state in tensors]), buffers=buffers)
+    if buffers:
+        raise refusal(located(buffers), buffers=buffers)
+    moving = [name for name, fact in earlier.items() if later.get(name, fact) != fact]
+    if second.formula.digest != third.formula.digest or not stress.are_close(first, second):
+        raise refusal(located(moving))
+    if moving and (forks := _dependence_on(rehearsal, moving, third)):
+        raise refusal(located(moving), forks.use or forks.first)
+    if _remembers_calls(rehearsal.off_gpu(), others):
+        raise refusal(located())
+
+
+def _facts(snapshot: Snapshot) -> dict[str, Any]:
+    """By name, what Python can read without looking into a tensor."""
+    return {slot.name: _fact(value) for slot, value in snapshot.slots() if not is_torchs(slot)}
+
+
+def _fact(value: Any) -> Any:
+    kind = type(value)
+    if issubclass(kind, tuple):
+        return tuple(map(_fact, value))
+    if issubclass(kind, (dict, *holders.SEQUENCES)):
+        return len(value)
+    if issubclass(kind, np.ndarray):
+        return hash(value.tobytes())
+    return repr(value) if issubclass(kind, holders.PLAIN) else None
+
+
+def _dependence_on(rehearsal: Rehearsal, moving: Collection[str], usual: Result) -> Forks | None:
+    """A counter or a list may change the result only after any number of calls."""
+
+    def run(forks: Forks) -> object:
+        with rehearsal.session() as session:
+            for _ in range(2):
+                session.call(rehearsal.inputs)
+            now = session.snapshot()
+            now.substitute(lambda slot, _: Unknown(forks) if slot.name in moving else None)
+            try:
+                # Twice, since a branch may only set something for the next call.
+                digests = {session.call(rehearsal.inputs).formula.digest for _ in range(2)}
+            finally:
+                now.restore()
+        if digests != {usual.formula.digest}:
+            raise NoValueError
+        return usual.formula.digest
+
+    return dependence(run)
+
+
+def _remembers_calls(rehearsal: Rehearsal, others: Sequence[Sizes]) -> bool:
+    """Whether a result is another after a call of other sizes and values."""
+
+    def after(earlier: Tensors) -> stress.Run:
+        def run(inputs: Tensors) -> Result | None:
+            with rehearsal.session() as session, contextlib.suppress(Exception):
+                session.call(earlier)
+                return session.call(inputs)
+            return None
+
+        return run
+
+    own = rehearsal.inputs
+    calls = [stress.other_values(own), *map(rehearsal.inputs_at, others)]
+    calls = [[new.to(old.device) for new, old in zip(call, own, strict=True)] for call in calls]
+    pairs = [(own, call) for call in calls] + [(call, own) for call in calls[1:]]
+    return any(stress.differ(rehearsal.once, after(earlier), last) for earlier, last in pairs)
+
+
+def _located(
+    rehearsal: Rehearsal, changes: Sequence[Slot], names: Collection[str]
+) -> dict[str, Origin | None]:
+    """The line that writes each of `names`; or each of `changes`, if none is among them."""
+
+    def is_named(name: str) -> bool:
+        pairs = (sorted((name, other), key=len) for other in names)
+        return any(
+            long == short or long.startswith((f"{short}.", f"{short}[")) for short, long in pairs
+        )
+
+    in_place = written_in_place(rehearsal)
+    found: dict[str, Origin | None] = {n: at for n, at in in_place.items() if is_named(n)}
+    slots = [slot for slot in changes if is_named(slot.name)]
+    if not slots and not found:
+        slots, found = list(changes), dict(in_place)
+    slots = [slot for slot in slots if slot.name not in found][:_MOST_LOCATED]
+    with rehearsal.session() as session, lines.finding_writes(slots) as writes:
+        session.call(rehearsal.inputs)
+    return {**found, **{slot.name: writes.get(slot.name) for slot in slots}}
