@@ -10,6 +10,7 @@ from bridge import shapes
 from bridge.errors import CallError
 from bridge.nesting import Tree
 from bridge.shapes import Dim, Profile, Sizes
+from graph_fixes import formulas
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,19 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Rejection:
+    """Sizes within the declared ranges at which the model itself raises."""
+
+    # A formula of the sizes.
+    condition: str
+    # For people: the condition in short, the line, and PyTorch's error.
+    why: str
+
+    def holds(self, sizes: Sizes) -> bool:
+        return bool(formulas.value_of(formulas.parse(self.condition), sizes))
+
+
+@dataclass(frozen=True)
 class Signature:
     # The names that positional arguments take, in order.
     positional: tuple[str, ...]
@@ -60,6 +74,9 @@ class Signature:
     # Size name -> the expression of other sizes that the model needs it to equal.
     ties: Mapping[str, str] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
+    rejections: tuple[Rejection, ...] = ()
+    # The sizes that decide which side of a branch is taken, or whether the model raises.
+    deciding_sizes: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -78,6 +95,8 @@ class Signature:
             Tree.from_json(data["result"]),
             data["ties"],
             tuple(Limit(**limit) for limit in data["limits"]),
+            tuple(Rejection(**rejection) for rejection in data.get("rejections", ())),
+            tuple(data.get("deciding_sizes", ())),
         )
 
     @property
@@ -141,6 +160,12 @@ class Signature:
         return sizes
 
     def choose_profile(self, sizes: Sizes, profiles: Sequence[Profile]) -> int:
+        for rejection in self.rejections:
+            if rejection.holds(sizes):
+                raise CallError(
+                    f"The model does not run at {shapes.describe(sizes)}. {rejection.why}",
+                    "Cut or pad the input to sizes that the model takes.",
+                )
         index = shapes.tightest(profiles, sizes)
         if index is not None:
             return index

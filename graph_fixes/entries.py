@@ -54,7 +54,9 @@ class Entries:
         # Also holds the ranges of the indices that `indices` hands out.
         self.ranges = dict(ranges)
         self._sizes = frozenset(ranges)
-        self._known = known or {}
+        self._known = {} if known is None else known
+        # Formulas that the caller has found for dimensions with meaningless names.
+        self.dims: dict[str, Tree] = {}
         self._found: dict[tuple[str, Index], Tree] = {}
         self._unknown: set[str] = set()
         self._depth = 0
@@ -63,6 +65,8 @@ class Entries:
         dim = None if tensor.shape is None else tensor.shape[axis]
         if isinstance(dim, int) or dim in self._sizes:
             return dim
+        if dim in self.dims:
+            return self.dims[dim]
         with contextlib.suppress(ValueError):
             tree = formulas.parse(dim or "")
             if self._sizes.issuperset(formulas.names_in(tree)):
@@ -142,10 +146,11 @@ class Entries:
                 return length if given > 0 else 0
             return self.plain(make("max", make("min", self._wrapped(given, length), length), 0))
 
-        return {
-            axis % _rank(source): (*(place(n, self.dim(source, axis)) for n in bounds), step)
-            for axis, step, *bounds in zip(axes, steps, starts, ends, strict=True)
-        }  # type: ignore[misc]
+        found = {}
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            length = self.dim(source, axis)
+            found[axis % _rank(source)] = place(start, length), place(end, length), step
+        return found
 
     def computed(self, node: gs.Node, index: Index) -> Tree:
         if node.op in query.ELEMENTWISE or node.op == "CastLike":
@@ -207,7 +212,7 @@ class Entries:
             return make("ne", value, 0)
         if old == np.bool_:
             return make("if", value, 1, 0)
-        if old.kind in "iu":
+        if not formulas.is_float(value):
             self._require_exact(value, new)
             return value
         if new not in query.FLOAT_TYPES or new.itemsize <= old.itemsize:

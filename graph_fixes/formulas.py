@@ -33,6 +33,7 @@ def _folding(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge".split()},
     **{name: getattr(np, name) for name in "abs sqrt log2 sin cos tan tanh".split()},
+    **{f"bitwise_{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "floordiv": np.floor_divide,
     "truediv": np.true_divide,
     "mod": np.mod,
@@ -69,6 +70,7 @@ SYNONYMS = {
     "ToFloat": "float",
     "TruncToInt": "int",
     "Where": "if",
+    **{f"BitwiseFn_bitwise_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{f"OpaqueUnaryFn_{name}": name for name in "sqrt log2 sin cos tan tanh".split()},
 }
 _SYNTAX: dict[type, str] = {

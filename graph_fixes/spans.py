@@ -27,7 +27,7 @@ MOST_EVALUATED = 2**28
 # Looking at a block counts as this many, even where intervals settle it.
 _LEAST_WORK = 2**14
 _ANYTHING = (-math.inf, math.inf)
-_RISING = {
+_RISING: dict[str, Any] = {
     "floor": math.floor,
     "ceil": math.ceil,
     "int": math.trunc,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,12 +34,14 @@ def batching_of(folder: Path, manifest: bundle.Manifest) -> Batching:
     for spec in specs:
         if not spec.shape or not _starts_with(spec, name, manifest):
             return Batching(why_not=f"{spec.name} does not have {name} as its first axis")
-        if name in shapes.names_in(spec.shape[1:]):
+        if any(name in re.findall(r"\w+", str(dim)) for dim in spec.shape[1:]):
             return Batching(why_not=f"another axis of {spec.name} depends on {name}")
     if trimmed := [spec.name for spec in signature.outputs if spec.trims]:
         return Batching(why_not=f"the size of {trimmed[0]} depends on the data")
     if name in shapes.names_in([*signature.ties, *signature.ties.values()]):
         return Batching(why_not=f"{name} is tied to another size")
+    if name in signature.deciding_sizes:
+        return Batching(why_not=f"the model branches on {name}")
     if _mixes_rows(folder, manifest, name):
         return Batching(why_not=f"a row's result depends on the other rows along {name}")
     return Batching(name, shapes.overall_ranges(manifest.profiles)[name][1])

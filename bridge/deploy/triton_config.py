@@ -41,6 +41,7 @@ def why_python_backend(manifest: Manifest, runtime: str, batching: Batching) -> 
         ),
         "a tensor is a scalar": any(not _shape(manifest, spec) for spec in specs),
         "sizes must be checked against each other": bool(signature.ties),
+        "the model raises at some sizes": bool(signature.rejections),
         "the profiles lie in several plans": len(manifest.plans) > 1,
         "a joined batch may fit no profile": not joined_batches_fit(manifest.profiles, batching),
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.shapes import Profile, Sizes
 from bridge.signature import Signature
-from graph_fixes import Model, Origin
+from graph_fixes import Model, Origin, formulas
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,20 @@ class Reference(Protocol):
 
 
 @dataclass(frozen=True)
-class Assumption:
-    """Something about the sizes that was true while the model was traced, such as `seq > 8`."""
+class Side:
+    """A part of the range that has a trace of its own."""
 
-    text: str
-    origin: Origin | None
-    holds: Callable[[Sizes], bool]
-    # Values of each size at which it might change.
-    edges: Mapping[str, Sequence[int]]
+    # Where it is taken, as a formula of the sizes such as "seq > 8".
+    condition: str
+    # The lines that branch.
+    origins: tuple[Origin, ...]
+
+    def holds(self, sizes: Sizes) -> bool:
+        return bool(formulas.value_of(formulas.parse(self.condition), sizes))
+
+    def __str__(self) -> str:
+        lines = ", ".join(map(str, self.origins))
+        return f"{self.condition} ({lines})" if lines else self.condition
 
 
 @dataclass
@@ -51,5 +57,10 @@ class Exported:
     reference_name: str
     # The GPU that the example lives on.
     device: int | None = None
-    assumptions: list[Assumption] = field(default_factory=list)
+    # Empty where one trace holds over the whole range.
+    sides: list[Side] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def assumptions(self) -> list[Side]:
+        return self.sides

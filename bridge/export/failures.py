@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from bridge.errors import ExportError, Place, summary
+from bridge.errors import BridgeError, ExportError, Place, summary
 from bridge.export.operators.rules import UnsupportedError
 from graph_fixes import Origin
 from graph_fixes.origin import is_user_file
@@ -22,7 +22,7 @@ _NEEDS_VALUE = (GuardOnDataDependentSymNode, DataDependentOutputException)
 
 def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     chain = list(_causes(error))
-    origin = _origin(chain, model)
+    origin = origin_of(chain, model)
     if isinstance(chain[-1], UnsupportedError):
         place = Place(origin, chain[-1].why, chain[-1].advice)
         return ExportError(UNTRANSLATABLE, places=[place])
@@ -49,11 +49,17 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     )
 
 
+def is_limit_of_tracing(error: Exception) -> bool:
+    """As opposed to a failure that the model may have in eager mode too."""
+    kinds = (*_NEEDS_VALUE, DynamicOutputShapeException, UnsupportedError, BridgeError)
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
 def example_error(error: Exception, model: torch.nn.Module) -> ExportError:
     return ExportError(
         "The model itself fails on the example.",
         "Pass arguments that model(*args, **kwargs) runs with.",
-        [Place(_origin([error], model), summary(error))],
+        [Place(origin_of([error], model), summary(error))],
     )
 
 
@@ -63,7 +69,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _origin(chain: list[BaseException], model: torch.nn.Module) -> Origin | None:
+def origin_of(chain: list[BaseException], model: torch.nn.Module) -> Origin | None:
     paths = {id(module): path for path, module in model.named_modules()}
     for error in reversed(chain):
         frames = list(traceback.walk_tb(error.__traceback__))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,40 +14,79 @@ import torch
 from bridge import shapes
 from bridge.errors import ProfileError
 from bridge.export.dynamic import Axes
-from bridge.export.exported import Assumption
+from bridge.export.symbols import NoFormulaError, Symbols, in_user_sizes
 from bridge.export.tracing import Trace
-from bridge.export.translate import in_user_sizes
 from graph_fixes import Origin
+from graph_fixes.formulas import Tree, make
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something about the sizes that a trace relied on, such as `seq > 8`."""
+
+    formula: Tree
+    origin: Origin | None = None
 
 
 @dataclass
 class SizeFindings:
-    # torch's symbol -> the user's size.
-    names: dict[str, str] = field(default_factory=dict)
     # Size name -> the only value that the trace is true of.
     frozen: dict[str, int] = field(default_factory=dict)
     # Size name -> the expression of other sizes that it must equal.
     ties: dict[str, str] = field(default_factory=dict)
     # Frozen or tied size name -> the line that did it.
     culprits: dict[str, Origin | None] = field(default_factory=dict)
-    assumptions: list[Assumption] = field(default_factory=list)
-    # The trace took a branch for one particular size.
-    is_special_case: bool = False
+    # The frozen sizes of which Python asked the value, as range() does, and not a yes or no.
+    counted: set[str] = field(default_factory=set)
 
 
-def examine(trace: Trace, axes: Axes, profiles: Sequence[shapes.Profile]) -> SizeFindings:
+def symbols_of(trace: Trace, axes: Axes) -> Symbols:
+    names = {str(size.node._expr): dim for dim, size in _dynamic(trace, axes)}
+    return Symbols(names, trace.program.graph if trace.error is None else None)
+
+
+def _dynamic(trace: Trace, axes: Axes) -> list[tuple[str, torch.SymInt]]:
+    pairs = zip(axes.all_dims(), itertools.chain(*trace.input_shapes), strict=False)
+    return [(d, size) for d, size in pairs if isinstance(d, str) and isinstance(size, torch.SymInt)]
+
+
+def conditions(trace: Trace, symbols: Symbols, sizes: shapes.Sizes) -> Iterator[Condition]:
+    """All that torch has on record, in order. It holds of the graph so far, so more may follow."""
+    for expression, origin in _recorded(trace):
+        for form in (expression, trace.shape_env.replace(expression)):
+            names = [symbols.names.get(str(symbol)) for symbol in form.free_symbols]
+            if None in names:  # It is about the data.
+                continue
+            try:
+                formula = symbols.formula(form)
+            except NoFormulaError:
+                pins = (make("eq", name, sizes[name]) for name in shapes.names_in(names))
+                formula = make("and", *pins)
+            yield Condition(formula, origin)
+            break
+
+
+def _recorded(trace: Trace) -> Iterator[tuple[Any, Origin | None]]:
+    if (known := trace.shape_env) is None:
+        return
+    for index, guard in enumerate(known.guards):
+        yield guard.expr, _origin(trace, index)
+    for promise in itertools.chain(*known.deferred_runtime_asserts.values()):
+        yield promise.expr, None
+    # These follow from the guards, unless the model set them itself.
+    for symbol, value in list(known.replacements.items()):
+        if symbol in known.var_to_sources:
+            yield sympy.Eq(symbol, value), None
+    for symbol, span in list(known.var_to_range.items()):
+        for bound, relation in ((span.lower, sympy.Ge), (span.upper, sympy.Le)):
+            if symbol in known.var_to_sources and getattr(bound, "is_Integer", False):
+                yield relation(symbol, bound), None
+
+
+def examine(
+    trace: Trace, axes: Axes, symbols: Symbols, ranges: dict[str, tuple[int, int]]
+) -> SizeFindings:
     found = SizeFindings()
-    ranges = shapes.overall_ranges(profiles)
-    pairs = zip(axes.all_dims(), itertools.chain(*trace.input_shapes), strict=True)
-    dynamic = [
-        (dim, size)
-        for dim, size in pairs
-        if isinstance(dim, str) and isinstance(size, torch.SymInt)
-    ]
-    dynamic.sort(key=lambda pair: not pair[0].isidentifier())
-    for dim, size in dynamic:
-        if size.node.expr.is_Symbol:
-            found.names.setdefault(str(size.node.expr), dim)
     sums = _sums(trace)
     for name, size in axes.solve(trace.input_shapes).items():
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
@@ -56,23 +95,15 @@ def examine(trace: Trace, axes: Axes, profiles: Sequence[shapes.Profile]) -> Siz
             continue
         if expression.is_Integer:
             found.frozen[name] = int(expression)
-        elif tie := _tie(name, in_user_sizes(str(expression), found.names), ranges):
+        elif tie := _tie(name, in_user_sizes(str(expression), symbols.names), ranges):
             found.ties[name] = tie
         else:
             continue
         # The symbol as it was made, before torch replaced it.
-        own = {size.node._expr for dim, size in dynamic if name in shapes.names_in([dim])}
-        found.culprits[name] = _culprit(trace, own)
-    points = [point for profile in profiles for point in profile.points()]
-    for index, guard in enumerate(trace.shape_env.guards if trace.shape_env else ()):
-        condition = trace.shape_env.replace(guard.expr)
-        if condition.free_symbols and all(
-            str(symbol) in found.names for symbol in condition.free_symbols
-        ):
-            assumption = _assumption(condition, _origin(trace, index), found.names)
-            found.assumptions.append(assumption)
-            is_rare = 2 * sum(map(assumption.holds, points)) <= len(points)
-            found.is_special_case |= isinstance(condition, sympy.Eq) and is_rare
+        own = {s.node._expr for dim, s in _dynamic(trace, axes) if name in shapes.names_in([dim])}
+        found.culprits[name] = _culprit(trace, own) if own else None
+        if name in found.frozen and own & trace.counted:
+            found.counted.add(name)
     return found
 
 
@@ -96,28 +127,6 @@ def _tie(name: str, expression: str, ranges: dict[str, tuple[int, int]]) -> str 
     return (
         shapes.canonical(expression) if name not in others and set(others) <= set(ranges) else None
     )
-
-
-def _assumption(condition: Any, origin: Origin | None, names: dict[str, str]) -> Assumption:
-    symbols = {symbol: names[str(symbol)] for symbol in condition.free_symbols}
-
-    def holds(sizes: shapes.Sizes) -> bool:
-        values = {
-            symbol: sympy.Integer(shapes.evaluate(dim, sizes)) for symbol, dim in symbols.items()
-        }
-        try:
-            return bool(condition.xreplace(values))
-        except (
-            ZeroDivisionError,
-            AssertionError,
-            TypeError,
-        ):  # torch's functions assert their domain.
-            return False
-
-    numbers = [abs(int(number)) for number in condition.atoms(sympy.Integer)]
-    edges = sorted({number + step for number in numbers for step in (-1, 0, 1)})
-    text = in_user_sizes(str(condition), names)
-    return Assumption(text, origin, holds, dict.fromkeys(shapes.names_in(symbols.values()), edges))
 
 
 def _culprit(trace: Trace, symbols: set[Any]) -> Origin | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from bridge import shapes
 from bridge.errors import Place, ProfileError
 from bridge.export.dynamic import Axes
 from bridge.shapes import Profile, Range, Sizes
+
+# The engine reserves memory for each range's max, and is checked there.
+LONGEST_DYNAMIC = 2**30
 
 
 def example_sizes(axes: Axes, actual: Sequence[Sequence[int]]) -> Sizes:
@@ -86,10 +90,19 @@ def _profile(entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title:
         require_equal(profile, total, spans[total], f"{total} follows from its parts")
     for dim in axes.all_dims():
         low, _, high = profile.range_of(dim)
-        if low < 0 or high > shapes.LARGEST_SIZE:
+        if low < 0 or low < high > LONGEST_DYNAMIC:
             raise ProfileError(
                 f"{title} makes {dim} run from {low} to {high}; "
-                f"a size lies in 0 to {shapes.LARGEST_SIZE}."
+                f"a size lies in 0 to {LONGEST_DYNAMIC}.",
+                "Give the largest size that calls will really have.",
+            )
+    for tensor, dims in axes.dims.items():
+        most = [profile.range_of(dim)[2] for dim in dims]
+        if math.prod(most) > shapes.LARGEST_SIZE:
+            raise ProfileError(
+                f"{title} lets {tensor} grow to {most}, "
+                f"but a tensor holds at most {shapes.LARGEST_SIZE} elements.",
+                "Lower the max of its sizes, or give several profiles, each long in one size.",
             )
     return profile
 

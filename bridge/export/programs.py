@@ -10,7 +10,7 @@ import torch
 from bridge.errors import ExportError, UsageError, summary
 from bridge.export.call import ExampleCall
 from bridge.export.dynamic import Axes
-from bridge.export.translate import in_user_sizes
+from bridge.export.symbols import in_user_sizes
 from graph_fixes.files import default_size_name
 
 

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 import torch.fx.experimental._config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from bridge import shapes
+from bridge.export import questions
 from bridge.export.call import ExampleCall
 from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
@@ -41,8 +43,25 @@ class Trace:
     input_shapes: list[list[Any]] = field(default_factory=list)
     changed_inputs: list[str] = field(default_factory=list)
     shape_env: Any = None
-    # Index of a guard in `shape_env` -> the user's frame, for guards that an operator raised.
+    # Index of a guard in `shape_env` -> the user's frame.
     guard_frames: dict[int, str] = field(default_factory=dict)
+    # The symbols of which Python asked the value, as int() and range() do,
+    counted: set[Any] = field(default_factory=set)
+    # and for each function that did so, the names that it uses and its globals.
+    counting_sites: list[tuple[tuple[str, ...], dict[str, Any]]] = field(default_factory=list)
+    # What ended the trace. It then has no program, and its guards lead up to the failure.
+    error: Exception | None = None
+
+    def note_guard(self, index: int, asked: Any) -> None:
+        frame = _user_frame()
+        stack = (
+            _printed(frame) if frame else torch.fx.traceback.get_current_meta().get("stack_trace")
+        )
+        if stack:
+            self.guard_frames[index] = stack
+        if isinstance(asked, sympy.Expr):
+            self.counted |= asked.free_symbols
+            self.counting_sites += [(frame.f_code.co_names, frame.f_globals)] if frame else []
 
 
 def trace(
@@ -75,9 +94,12 @@ def trace(
         run_experts_densely(model)
         flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, ranges, record))
         spec = (tuple(dynamic),) if tensors else None
-        record.program = torch.export.export(
-            flat, tuple(tensors), dynamic_shapes=spec, strict=False
-        )
+        try:
+            record.program = torch.export.export(
+                flat, tuple(tensors), dynamic_shapes=spec, strict=False
+            )
+        except Exception as error:
+            record.error = error
     return record
 
 
@@ -117,8 +139,10 @@ def _run(
         torch._check(size >= ranges[name][0])
         # With only two values left, a guard such as `size >= 2` would freeze it.
         torch._check(size <= max(ranges[name][1], ranges[name][0] + 2))
+    if record.shape_env is not None:
+        questions.listen(record.shape_env, record.note_guard)
     args, kwargs = call.with_tensors(tensors)
-    with _Tracing(record):
+    with _Tracing():
         result = _call(model, args, kwargs)
     record.changed_inputs = [
         name
@@ -156,43 +180,45 @@ def _call(model: torch.nn.Module, args: list[Any], kwargs: dict[str, Any]) -> An
 class _Tracing(TorchFunctionMode):
     """Sees each torch function that the model calls, for this trace alone."""
 
-    def __init__(self, record: Trace) -> None:
-        super().__init__()
-        self._record = record
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # torch.cond traces its branches with dynamo.
             return func(*args, **kwargs)
-        guards = self._record.shape_env.guards if self._record.shape_env else []
         proxy_mode = get_proxy_mode()
         graph = proxy_mode.tracer.graph if proxy_mode else None
-        guard_count, node_count = len(guards), len(graph.nodes) if graph else 0
+        node_count = len(graph.nodes) if graph else 0
+        args = questions.ask_ahead(func, args, kwargs)
         result = NotImplemented
         if func in INTERCEPTIONS:
             result = INTERCEPTIONS[func](*args, **kwargs)
         if result is NotImplemented:
-            result = func(*args, **kwargs)
+            result = questions.settled(func, func(*args, **kwargs))
         new_nodes = (
             list(itertools.islice(reversed(graph.nodes), max(len(graph.nodes) - node_count, 0)))
             if graph
             else []
         )
-        if (new_nodes or len(guards) > guard_count) and (frame := _user_frame()):
-            self._record.guard_frames.update(dict.fromkeys(range(guard_count, len(guards)), frame))
+        if new_nodes and (frame := _user_frame()):
             # torch records only frames that are named `forward`, and so misses helper functions.
             for node in new_nodes:
-                node.stack_trace = f"{node.stack_trace or ''}\n{frame}"
+                node.stack_trace = f"{node.stack_trace or ''}\n{_printed(frame)}"
         return result
 
 
-def _user_frame() -> str | None:
-    """The innermost frame of the model's own code, as a traceback prints it."""
+def _user_frame() -> FrameType | None:
+    """The innermost frame of the model's own code, while that runs."""
+    found = None
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not _run.__code__:
         file = frame.f_code.co_filename
-        if is_user_file(file) and file != contextlib.__file__:
-            text = linecache.getline(file, frame.f_lineno).strip()
-            return f'  File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}\n    {text}'
+        if found is None and is_user_file(file) and file != contextlib.__file__:
+            found = frame
         frame = frame.f_back
-    return None
+    return frame and found
+
+
+def _printed(frame: FrameType) -> str:
+    """As in a traceback."""
+    file = frame.f_code.co_filename
+    text = linecache.getline(file, frame.f_lineno).strip()
+    return f'  File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}\n    {text}'

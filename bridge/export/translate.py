@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 import torch.fx.experimental._config as shape_config
-from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
-from torch.onnx._internal._lazy_import import onnxscript_apis
+from onnxscript import version_converter
 from torch.onnx._internal.exporter import _core, _fx_passes
 
 import graph_fixes
 from bridge.errors import ExportError, Place, summary
-from bridge.export import refusals
+from bridge.export import arithmetic, refusals
 from bridge.export.decompositions import Refused, decompositions, loosen_views, registry
+from bridge.export.empties import settle_empty_tensors
 from bridge.export.failures import UNTRANSLATABLE
 from bridge.export.promotion import promote_types
+from bridge.export.symbols import Symbols
 from bridge.export.tracing import MODEL_ATTRIBUTE
-from graph_fixes import Model, Origin
+from bridge.shapes import Dim
+from graph_fixes import Model, Origin, spans
+from graph_fixes.formulas import Tree
 
-_SYMBOL = re.compile(r"\bs\d+\b")
 _FAILED_NODE = re.compile(r"Error when translating node %(\w+)")
 
 
 def translate(
-    program: torch.export.ExportedProgram, opset: int, size_names: Mapping[str, str]
-) -> Model:
-    """`size_names` maps torch's symbols to the user's sizes.
+    program: torch.export.ExportedProgram,
+    opset: int,
+    symbols: Symbols,
+    dims: Sequence[Sequence[Dim]],
+    ranges: spans.Ranges,
+) -> tuple[Model, dict[str, Tree]]:
+    """The graph, and the formulas of some of its integers. `dims` are the inputs' shapes.
 
     These are the steps of torch.onnx.export, which itself takes no decompositions, stops at the
     first operator that it lacks, and builds its registry anew for each call. Its optimiser is left
@@ -44,21 +51,28 @@ def translate(
             "and an engine keeps no state between calls.",
             "Pass the state in as an argument, and return the new state.",
         )
-    onnx_model = onnxscript_apis.convert_version(_translated(program, opset, refused), opset)
-    _rename_sizes(onnx_model, size_names)
+    aside = arithmetic.set_aside(
+        program.graph_module, symbols, ranges, registry(opset).is_registered
+    )
+    onnx_model = _translated(program, opset, refused)
+    version_converter.convert_version(onnx_model, opset, fallback=True)
+    _rename_sizes(onnx_model, program, symbols)
     model = graph_fixes.load(onnx_model, trust_shapes=True)
     model.origins = {name: user_origin(origin) for name, origin in model.origins.items()}
-    return model
+    return model, arithmetic.put_back(model, aside, dims, ranges)
 
 
 def _decomposed(
     program: torch.export.ExportedProgram, table: dict[Any, Any]
 ) -> torch.export.ExportedProgram:
+    settle_empty_tensors(program.graph_module)
     loosen_views(program.graph_module)
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = program.run_decompositions(table)
         if program.graph_signature.input_tokens:
             # Such as the checks in torch.linalg, which then go as unused.
+            from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
             program = _remove_effect_tokens(program)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         # What no output needs is not refused. torch itself would keep unused random numbers.
@@ -117,26 +131,18 @@ def user_origin(origin: Origin) -> Origin:
     return dataclasses.replace(origin, module=module_path(origin.module))
 
 
-def in_user_sizes(expression: str, size_names: Mapping[str, str]) -> str:
-    if expression in size_names:
-        return size_names[expression]
-
-    def substitute(match: re.Match[str]) -> str:
-        name = size_names.get(match[0], match[0])
-        return name if name.isidentifier() else f"({name})"
-
-    return _SYMBOL.sub(substitute, expression)
-
-
-def _rename_sizes(model: ir.Model, size_names: Mapping[str, str]) -> None:
+def _rename_sizes(model: ir.Model, program: torch.export.ExportedProgram, symbols: Symbols) -> None:
+    values = (node.meta.get("val") for node in refusals.calls(program.graph_module))
+    dims: list[Any] = [dim for v in values if isinstance(v, torch.Tensor) for dim in v.shape]
+    known = {dim.node.expr for dim in dims if isinstance(dim, torch.SymInt)}
+    expressions = {str(expression): expression for expression in known}
+    renamed = functools.cache(lambda text: symbols.dim(text, expressions.get(text)))
     results = (
         value for node in ir.traversal.RecursiveGraphIterator(model.graph) for value in node.outputs
     )
     for value in (*(value for graph in model.graphs() for value in graph.inputs), *results):
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape(
-                dim
-                if isinstance(dim, int) or dim.value is None
-                else in_user_sizes(dim.value, size_names)
+                dim if isinstance(dim, int) or dim.value is None else renamed(dim.value)
                 for dim in value.shape
             )

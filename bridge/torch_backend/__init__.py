@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch._dynamo
 
+from bridge.export.torch_release import importing_torch_internals
 from bridge.runtime import Engine
-from bridge.torch_backend import fallback, variant
-from bridge.torch_backend.fallback import FallbackWarning
-from bridge.torch_backend.graph import CompiledGraph
+
+with importing_torch_internals():
+    import torch._dynamo
+
+    from bridge.torch_backend import fallback, variant
+    from bridge.torch_backend.fallback import FallbackWarning
+    from bridge.torch_backend.graph import CompiledGraph
 
 __all__ = ["FallbackWarning", "compile_graph", "engines"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import graph_fixes
 from bridge.errors import Place
-from bridge.export.exported import Assumption
+from bridge.export.exported import Side
 from bridge.verify.cases import Outcome
 from graph_fixes import Model, Pass, Target, driver, query
 
@@ -27,22 +27,18 @@ def first_wrong_pass(
     return culprit
 
 
-def places_of(
-    outcome: Outcome, model: Model, assumptions: Sequence[Assumption] = ()
-) -> list[Place]:
-    """Traced branches that these sizes leave; else the failed node; else the output's line."""
-    sizes = outcome.check.sizes
+def places_of(outcome: Outcome, model: Model, sides: Sequence[Side] = ()) -> list[Place]:
+    """The failed node or else the output's line, and the branches that lead to these sizes."""
     branches = [
-        Place(
-            assumption.origin,
-            f"Tracing kept only the case {assumption.text}, which does not hold at these sizes.",
-            "treat all sizes alike, or convert each side's range as an engine of its own.",
-        )
-        for assumption in assumptions
-        if not assumption.holds(sizes)
+        Place(origin, f"These sizes take the side {side.condition}.")
+        for side in sides
+        if side.holds(outcome.check.sizes)
+        for origin in side.origins
     ]
-    if branches:
-        return branches
+    return [*_node_places(outcome, model), *branches]
+
+
+def _node_places(outcome: Outcome, model: Model) -> list[Place]:
     if outcome.error is not None:
         words = re.findall(r"[\w./]+", str(outcome.error.__cause__ or outcome.error))
         return [

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from bridge import shapes
 from bridge.export import Exported
-from bridge.export.exported import Assumption
+from bridge.export.sides.space import Space, any_of
 from bridge.shapes import Profile, Sizes
-
-_MOST_WITNESSES = 8
-_NEIGHBOURS = 16
+from graph_fixes import formulas
+from graph_fixes.formulas import make
 
 
 def example_point(exported: Exported) -> Sizes:
@@ -21,36 +21,49 @@ def example_point(exported: Exported) -> Sizes:
 
 
 def points(exported: Exported) -> list[Sizes]:
-    """The example; each profile's opt, min, max and a point between; every branch's far side."""
+    """The example; each profile's opt, min, max and odd sizes between; a point on every side.
+
+    A point at which the model is known to raise gives way to the nearest at which it runs.
+    """
+    signature = exported.signature
+    runs = make("not", any_of(formulas.parse(r.condition) for r in signature.rejections))
     found: list[Sizes] = []
 
-    def add(sizes: Sizes) -> None:
-        sizes = exported.signature.with_ties(sizes)
-        if sizes not in found and shapes.tightest(exported.profiles, sizes) is not None:
+    def add(sizes: Sizes | None) -> None:
+        if sizes is not None and sizes not in found:
             found.append(sizes)
 
-    add(example_point(exported))
+    example = example_point(exported)
+    if shapes.tightest(exported.profiles, example) is not None and formulas.value_of(runs, example):
+        add(example)
     for profile in exported.profiles:
-        for sizes in profile.points():
-            add(sizes)
-    regular = len(found)
-    for assumption in exported.assumptions:
-        if len(found) < regular + _MOST_WITNESSES and all(map(assumption.holds, found)):
-            candidates = (
-                sizes for profile in exported.profiles for sizes in _around(profile, assumption)
-            )
-            if witness := next(
-                (sizes for sizes in candidates if not assumption.holds(sizes)), None
-            ):
-                add(witness)
+        for sizes in (*profile.points()[:3], _odd_point(profile)):
+            add(Space([profile], signature.ties).find(runs, near=sizes))
+    space = Space(exported.profiles, signature.ties)
+    for side in exported.sides:
+        if not any(map(side.holds, found)):
+            add(space.find(formulas.parse(side.condition), near=exported.profiles[0].opt))
     return found
 
 
-def _around(profile: Profile, assumption: Assumption) -> Iterator[Sizes]:
-    """Points that differ from opt in one size, where the assumption is most likely to fail."""
-    for name, edges in assumption.edges.items():
-        low, opt, high = profile.ranges[name]
-        near = range(opt - _NEIGHBOURS, opt + _NEIGHBOURS)
-        for value in dict.fromkeys([*edges, *profile.opt.values(), low, high, *near]):
-            if low <= value <= high:
-                yield {**profile.opt, name: value}
+def _odd_point(profile: Profile) -> Sizes:
+    """Between the other points, and a prime for each size whose range has one.
+
+    The user's own numbers tend to be round, and so hide what goes wrong with a remainder.
+    """
+    sizes: Sizes = {}
+    for name, between in profile.points()[3].items():
+        low, _, high = profile.ranges[name]
+        taken = profile.ranges[name]
+        primes = (n for n in _outwards(between, low, high) if n not in taken and _is_odd_prime(n))
+        sizes[name] = next(primes, between)
+    return sizes
+
+
+def _outwards(start: int, low: int, high: int) -> Iterator[int]:
+    for step in range(high - low + 1):
+        yield from (size for size in (start - step, start + step) if low <= size <= high)
+
+
+def _is_odd_prime(number: int) -> bool:
+    return number > 2 and all(number % factor for factor in range(2, math.isqrt(number) + 1))

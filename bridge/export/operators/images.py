@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from bridge.export.operators.axes import Size, along, floating, packed_tight, per_axis, positions
-from bridge.export.operators.rules import Rules, aten
+from bridge.export.operators.interpolation import RULES
+from bridge.export.operators.rules import aten
 from bridge.export.operators.windows import overlap_add, window_places, windows
-
-RULES = Rules()
 
 
 def _triangle(distance: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ RULES.decomposes(aten._upsample_bilinear2d_aa.default)(functools.partial(_antial
 RULES.decomposes(aten._upsample_bicubic2d_aa.default)(functools.partial(_antialiased, _cubic))
 
 
-@RULES.intercepts(torch.nn.functional.affine_grid, aten.affine_grid_generator.default)
+@RULES.intercepts("F.affine_grid", aten.affine_grid_generator.default)
 def affine_grid(theta: Tensor, size: Sequence[Size], align_corners: bool | None = None) -> Tensor:
     """Sums in place of a matrix product, whose rounding on a GPU would shift the samples."""
     rank = len(size)
@@ -85,7 +84,7 @@ def _folded(x: Tensor, lengths: Sequence[Size], *settings: Sequence[Any]) -> Ten
     return packed_tight(x)
 
 
-@RULES.intercepts(torch.nn.functional.fold, aten.col2im.default)
+@RULES.intercepts("F.fold", aten.col2im.default)
 def fold(
     input: Tensor,
     output_size: Any,
@@ -102,11 +101,13 @@ def fold(
     return _folded(x, size, stride, padding, dilation)
 
 
-def _has_dynamic_kernel(weight: Tensor, groups: Size) -> bool:
-    return not all(isinstance(size, int) for size in (groups, *weight.shape))
+def _suits_onnx(weight: Tensor, groups: Size) -> bool:
+    """ONNX convolves floats alone, with a kernel of a fixed shape."""
+    is_fixed = all(isinstance(size, int) for size in (groups, *weight.shape))
+    return is_fixed and (weight.is_floating_point() or weight.is_complex())
 
 
-@RULES.intercepts(torch.conv1d, torch.conv2d, torch.conv3d)
+@RULES.intercepts("torch.conv1d", "torch.conv2d", "torch.conv3d")
 @RULES.intercepts(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 def convolution(
     input: Tensor,
@@ -118,7 +119,7 @@ def convolution(
     groups: Size = 1,
 ) -> Tensor:
     """A kernel for each sample makes `groups` the batch size, and ONNX fixes that number."""
-    if not _has_dynamic_kernel(weight, groups):
+    if _suits_onnx(weight, groups):
         return NotImplemented
     kernel, rank = weight.shape[2:], weight.dim() - 2
     stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
@@ -139,7 +140,7 @@ def convolution(
     return y if bias is None else y + along(bias, lead - 1, y.dim())
 
 
-@RULES.intercepts(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+@RULES.intercepts("torch.conv_transpose1d", "torch.conv_transpose2d", "torch.conv_transpose3d")
 @RULES.intercepts(
     aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
 )
@@ -153,9 +154,11 @@ def transposed_convolution(
     groups: Size = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    if not _has_dynamic_kernel(weight, groups):
-        return NotImplemented
     kernel, rank = weight.shape[2:], weight.dim() - 2
+    # A dilation lets output_padding reach the stride, which onnxruntime does not take.
+    pairs = zip(per_axis(output_padding, rank), per_axis(stride, rank), strict=True)
+    if _suits_onnx(weight, groups) and all(more < step for more, step in pairs):
+        return NotImplemented
     batch, counts = input.shape[: -rank - 1], input.shape[-rank:]
     *settings, extra = (per_axis(v, rank) for v in (stride, padding, dilation, output_padding))
     lengths = [
@@ -166,4 +169,4 @@ def transposed_convolution(
     x = input.reshape(*batch, groups, channels, math.prod(counts))
     x = weight.reshape(groups, channels, math.prod(weight.shape[1:])).transpose(1, 2) @ x
     y = _folded(x.reshape(*batch, groups * weight.shape[1], *kernel, *counts), lengths, *settings)
-    return y if bias is None else y + along(bias, len(batch), y.dim())
+    return (y if bias is None else y + along(bias, len(batch), y.dim())).to(input.dtype)

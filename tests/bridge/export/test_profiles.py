@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import bridge
+from bridge.shapes import Profile
 from models import Lambda, convert
 
 SHAPES = ({0: "past"}, {0: "seq"}, {0: "past+seq"})
@@ -17,6 +18,9 @@ EXAMPLE = torch.randn(3), torch.randn(2), torch.randn(5)
         (SHAPES, {**GOOD, "seq": (1, 8)}, r"\(min, opt, max\)"),
         (SHAPES, {**GOOD, "seq": 2.5}, r"\(min, opt, max\)"),
         (SHAPES, {**GOOD, "seq": (1, 2, 2**31)}, "a size lies in 0 to"),
+        (SHAPES, {**GOOD, "seq": (1, 2, 2**31 - 9)}, "a size lies in 0 to 1073741824"),
+        ((*SHAPES[:2], {0: "seq//0"}), GOOD, "seq // 0 divides by zero"),
+        ((*SHAPES[:2], {0: "5 + 0 // (past - 6)"}), GOOD, "since past - 6 can be 0"),
         (SHAPES, None, "no range for the dynamic size past"),
         (SHAPES, [GOOD, {"past": 3}], "Profile 1 gives no range for the dynamic size seq"),
         (SHAPES, {**GOOD, "sequence": 2}, "names sequence, but the dynamic sizes are past, seq"),
@@ -51,3 +55,17 @@ def test_a_contradiction_that_only_the_model_shows():
     assert "PyTorch rejects" not in str(engine.report)
     with pytest.raises(bridge.CallError, match="mask has size 6"):
         engine(*EXAMPLE[:2], torch.randn(6))
+
+
+def test_an_input_past_tensorrts_limit_is_refused_at_once():
+    with pytest.raises(bridge.ProfileError, match=r"grow to \[65536, 32768\]"):
+        convert(
+            lambda x: x,
+            (torch.randn(2, 2),),
+            dynamic_shapes=({0: "rows", 1: "columns"},),
+            profiles={"rows": (1, 2, 2**16), "columns": (1, 2, 2**15)},
+        )
+
+
+def test_a_size_may_be_largest_inside_the_range():
+    assert Profile({"n": (0, 1, 10)}).range_of("n * (10 - n)") == (0, 9, 25)
