@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 import types
@@ -58,6 +59,13 @@ def mentioned(code: types.CodeType) -> list[str]:
     """The globals, attributes and imports that it names, with those of the functions inside it."""
     inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
     return [*code.co_names, *(name for part in inner for name in mentioned(part))]
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> list[str]:
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return list(dict.fromkeys([*own, *(name for part in inner for name in global_names(part))]))
 
 
 def texts(code: types.CodeType) -> list[str]:

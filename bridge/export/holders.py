@@ -65,7 +65,11 @@ class Items(Holder):
 
     def changed(self) -> list[Any]:
         old, new = self.saved, self.read()
-        if not old and not new:
+        if (
+            len(old) == len(new)
+            and all(map(operator.is_, old.values(), new.values()))
+            and old.keys() == new.keys()
+        ):
             return []
         keys = {**old, **new}
         return [key for key in keys if not is_same(old.get(key, ABSENT), new.get(key, ABSENT))]

@@ -18,8 +18,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from bridge.export import code, holders
 from bridge.export.holders import Holder
 
-# Nearest first, so that a model which refers to its whole program is still quick to save.
-_MOST_HOLDERS = 500_000
+# Nearest first, so that a model which holds its whole data set is still quick to save.
+_MOST_CONTAINERS = 20_000
 # The homes of Python's own classes that do nothing but hold attributes.
 _NAMESPACES = ("argparse", "collections", "types", "_thread")
 _REGISTRIES = ("_modules", "_buffers", "_parameters")
@@ -49,12 +49,13 @@ class Snapshot:
         # The names that the code mentions. A method is followed once its name is among them.
         self.words = {"forward"}
         self._follows_code = follows_code
+        self._room = _MOST_CONTAINERS
         self._is_tracing = is_tracing
         self._methods: dict[str, list[Any]] = collections.defaultdict(list)
         self._globals: set[tuple[int, str]] = set()
         self._waiting: collections.deque[tuple[Any, str]] = collections.deque([(model, "self")])
         seen: dict[int, object] = {}
-        while self._waiting and len(self.holders) < _MOST_HOLDERS:
+        while self._waiting:
             value, path = self._waiting.popleft()
             if id(value) not in seen:
                 seen[id(value)] = value
@@ -122,6 +123,11 @@ class Snapshot:
 
     def _visit_object(self, value: Any, path: str, seen: dict[int, object]) -> None:
         kind: type = type(value)
+        # A module's many empty lists of hooks do not count.
+        if kind not in (dict, collections.OrderedDict, set) or value:
+            self._room -= 1
+            if self._room < 0:
+                return
         if issubclass(kind, dict):
             self._hold(holders.Items(value, path))
         elif issubclass(kind, holders.SEQUENCES):
@@ -175,7 +181,9 @@ class Snapshot:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         closure = [holders.Members(cell, name, ("cell_contents",)) for name, cell in cells]
         if not code.is_examined(function.__code__.co_filename):
-            # A library's decorator: only what it wraps is the model's.
+            # It may be a flag, imported under another name.
+            self.words.add(function.__name__)
+            # Of a library's decorator, only what it wraps is the model's.
             held = (value for cell in closure for _, value in cell.items())
             self._waiting += ((value, "") for value in held if issubclass(type(value), _WRAPPERS))
             return
@@ -188,29 +196,23 @@ class Snapshot:
         for word in {*words, *code.texts(function.__code__)} - self.words:
             self.words.add(word)
             self._waiting += self._methods.pop(word, ())
-        self._visit_globals(function.__globals__, words)
+        self._visit_globals(function, words)
 
-    def _visit_globals(self, own: dict[str, Any], words: list[str]) -> None:
+    def _visit_globals(self, function: types.FunctionType, words: list[str]) -> None:
         """Also those of the modules that the code imports or names."""
-        spaces, opened = [(own, "")], {id(own)}
+        own = function.__globals__
+        spaces, opened = [(own, "", code.global_names(function.__code__))], {id(own)}
         imported = [sys.modules.get(word) for word in words]
-        for names, path in spaces:
-            new = [word for word in words if (id(names), word) not in self._globals]
+        for names, path, wanted in spaces:
+            new = [word for word in wanted if (id(names), word) not in self._globals]
             self._globals.update((id(names), word) for word in new)
             self._hold(holders.Names(names, path, new))
-            for value in (*imported, *map(names.get, words)):
+            for value in (*imported, *map(names.get, wanted)):
                 if type(value) is not types.ModuleType or id(vars(value)) in opened:
                     continue
                 if code.is_examined(code.file_of(value)):
                     opened.add(id(vars(value)))
-                    spaces.append((vars(value), value.__name__))
-            # A flag that was imported under another name.
-            self.words.update(
-                value.__name__
-                for value in map(names.get, new)
-                if type(value) is types.FunctionType
-                and not code.is_examined(value.__code__.co_filename)
-            )
+                    spaces.append((vars(value), value.__name__, words))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

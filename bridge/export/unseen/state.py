@@ -11,9 +11,9 @@ import torch
 
 from bridge.errors import ExportError, Place
 from bridge.export import holders
-from bridge.export.snapshot import Slot, Snapshot
+from bridge.export.snapshot import Slot
 from bridge.export.unseen import lines, stress
-from bridge.export.unseen.rehearsal import Rehearsal, Result, Tensors
+from bridge.export.unseen.rehearsal import Rehearsal, Result, Session, Tensors
 from bridge.export.unseen.tensor_state import tensor_state, written_in_place
 from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence
 from bridge.shapes import Sizes
@@ -23,6 +23,7 @@ from graph_fixes import Origin
 _TORCHS_OWN = frozenset({*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"})
 # Each is looked at after every line of the model.
 _MOST_LOCATED = 16
+_DEEPEST_SEQUENCE = 3
 
 
 def is_torchs(slot: Slot) -> bool:
@@ -59,12 +60,12 @@ def refuse_state(rehearsal: Rehearsal, others: Sequence[Sizes], buffers: Collect
             return
         try:
             second = session.call(rehearsal.inputs)
-            earlier = _facts(session.snapshot())
+            earlier = _facts(session)
             third = session.call(rehearsal.inputs)
         except Exception as error:
             failure: Exception | None = error
         else:
-            failure, later = None, _facts(session.snapshot())
+            failure, later = None, _facts(session)
 
     def located(names: Collection[str] = ()) -> dict[str, Origin | None]:
         return _located(rehearsal, changes, names)
@@ -84,17 +85,22 @@ def refuse_state(rehearsal: Rehearsal, others: Sequence[Sizes], buffers: Collect
         raise refusal(located())
 
 
-def _facts(snapshot: Snapshot) -> dict[str, Any]:
+def _facts(session: Session) -> dict[str, Any]:
     """By name, what Python can read without looking into a tensor."""
-    return {slot.name: _fact(value) for slot, value in snapshot.slots() if not is_torchs(slot)}
+    first = {id(holder.owner) for holder in session.start.holders}
+    slots = (pair for pair in session.snapshot().slots() if not is_torchs(pair[0]))
+    return {slot.name: _fact(value, first) for slot, value in slots}
 
 
-def _fact(value: Any) -> Any:
+def _fact(value: Any, first: Collection[int], depth: int = 0) -> Any:
     kind = type(value)
-    if issubclass(kind, tuple):
-        return tuple(map(_fact, value))
-    if issubclass(kind, (dict, *holders.SEQUENCES)):
+    if issubclass(kind, dict):
         return len(value)
+    if issubclass(kind, (tuple, *holders.SEQUENCES)) and depth < _DEEPEST_SEQUENCE:
+        return [_fact(item, first, depth + 1) for item in value]
+    if issubclass(kind, torch.Tensor):
+        # In a queue of fixed length, new tensors move up to the end that is read.
+        return id(value) in first
     if issubclass(kind, np.ndarray):
         return hash(value.tobytes())
     return repr(value) if issubclass(kind, holders.PLAIN) else None
