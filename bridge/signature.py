@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge import shapes
 from bridge.errors import CallError
-from bridge.nesting import Tree
+from bridge.nesting import RefusedForm, Tree
 from bridge.shapes import Dim, Profile, Sizes
 from graph_fixes import formulas
 
@@ -77,6 +77,8 @@ class Signature:
     rejections: tuple[Rejection, ...] = ()
     # The sizes that decide which side of a branch is taken, or whether the model raises.
     deciding_sizes: tuple[str, ...] = ()
+    # Calls that equal the example's in form, and that the model treats otherwise.
+    refused_forms: tuple[RefusedForm, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -97,6 +99,7 @@ class Signature:
             tuple(Limit(**limit) for limit in data["limits"]),
             tuple(Rejection(**rejection) for rejection in data.get("rejections", ())),
             tuple(data.get("deciding_sizes", ())),
+            tuple(map(RefusedForm.from_json, data.get("refused_forms", ()))),
         )
 
     @property
@@ -129,6 +132,10 @@ class Signature:
                     f"The engine was built without the argument {name}. {self._usage()}"
                 )
             Tree("constant", self.defaults[name]).collect(value, name, leaves)
+        for form in self.refused_forms:
+            form.check(
+                {**self.defaults, **dict(zip(self.positional, args, strict=False)), **kwargs}
+            )
         return leaves
 
     def sizes(self, actual: Sequence[Sequence[int]]) -> Sizes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from bridge.export import boundary, programs
 from bridge.export.call import ExampleCall
+from bridge.export.call_forms import refused_forms
 from bridge.export.dynamic import Axes, read_dynamic_shapes
 from bridge.export.exported import Exported, Request
 from bridge.export.profiles import example_sizes, read_profiles
@@ -28,11 +30,13 @@ def from_torch(source: Any, request: Request) -> Exported:
     call, axes = _read_example(source, module, request)
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     profiles = read_profiles(request.profiles, axes, sizes)
-    whole = cover(Explorer(module, call, axes, profiles, request.opset), axes, sizes)
+    explorer = Explorer(module, call, axes, profiles, request.opset)
+    whole = cover(explorer, axes, sizes)
     traced, model = whole.paths[0].trace, whole.model
     boundary.name_boundary(model, list(call.tensors), list(traced.output_types))
     boundary.make_bindable(model)
-    signature = _signature(call, axes, whole)
+    forms = refused_forms(module, call, axes, list(map(explorer.samples, whole.paths)))
+    signature = replace(_signature(call, axes, whole), refused_forms=forms)
     example = [np.array(arrays.to_numpy(tensor)) for tensor in call.tensors.values()]
     device = next((tensor.device.index for tensor in call.tensors.values() if tensor.is_cuda), None)
     reference = EagerReference(module, call, signature)

@@ -25,6 +25,7 @@ from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
 from bridge.export.interceptions import INTERCEPTIONS
 from bridge.export.scope import borrowed
+from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
 from bridge.runtime import arrays
 from graph_fixes.origin import is_user_file
@@ -43,6 +44,7 @@ class Trace:
     input_shapes: list[list[Any]] = field(default_factory=list)
     changed_inputs: list[str] = field(default_factory=list)
     shape_env: Any = None
+    sightings: Sightings = field(default_factory=Sightings)
     # Index of a guard in `shape_env` -> the user's frame.
     guard_frames: dict[int, str] = field(default_factory=dict)
     # The symbols of which Python asked the value, as int() and range() do,
@@ -142,7 +144,7 @@ def _run(
     if record.shape_env is not None:
         questions.listen(record.shape_env, record.note_guard)
     args, kwargs = call.with_tensors(tensors)
-    with _Tracing():
+    with watching(model, record.sightings), _Tracing():
         result = _call(model, args, kwargs)
     record.changed_inputs = [
         name

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from bridge.export.call import ExampleCall
+from bridge.export.resizing import resize
 from bridge.export.scope import borrowed
+from bridge.runtime import arrays
 
 
 def eager_error(
@@ -17,10 +19,11 @@ def eager_error(
     """What the model raises on the example, or on the example cut and tiled to `shapes`."""
     tensors = [tensor.detach().clone() for tensor in call.tensors.values()]
     if shapes is not None:
-        tensors = [_resized(tensor, shape) for tensor, shape in zip(tensors, shapes, strict=True)]
         if any(tensor.is_cuda for tensor in tensors):
             # On the GPU, an index out of range ends the process's use of CUDA.
-            module, tensors = copy.deepcopy(module).cpu(), [tensor.cpu() for tensor in tensors]
+            module = copy.deepcopy(module).cpu()
+        pairs = zip(map(arrays.to_numpy, tensors), shapes, strict=True)
+        tensors = [arrays.to_torch(resize(array, shape)) for array, shape in pairs]
     args, kwargs = call.with_tensors(tensors)
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     try:
@@ -29,12 +32,3 @@ def eager_error(
     except Exception as error:
         return error
     return None
-
-
-def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    if not tensor.numel():
-        return tensor.new_zeros(shape)
-    for axis, size in enumerate(shape):
-        places = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-        tensor = tensor.index_select(axis, places)
-    return tensor

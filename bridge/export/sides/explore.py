@@ -23,11 +23,14 @@ from bridge.export.symbols import Symbols
 from bridge.export.tracing import Trace, trace
 from bridge.export.translate import translate
 from bridge.export.trial import eager_error
+from bridge.export.unseen import refuse_unseen
 from bridge.shapes import Profile, Sizes
 from graph_fixes import Model, Origin, formulas, spans
 from graph_fixes.formulas import Tree, make
 
 MOST_TRACES = 32
+# For eager calls: quick, and enough to tell positions apart.
+_SMALL = 4
 
 
 @dataclass(eq=False)
@@ -86,6 +89,8 @@ class Explorer:
         self._module, self._call, self._axes, self._opset = module, call, axes, opset
         self._casts = Casts()
         self._count = 0
+        # Paths that make the calls of a known one, and leave something else behind in Python.
+        self._unlike_in_python: list[Path] = []
         # Why sizes had to be traced one by one.
         self._first_refusal: BridgeError | None = None
         # The conditions of the last trace, for a refusal to point at.
@@ -121,9 +126,20 @@ class Explorer:
                 continue
             if all(path.model is not None for path in needed):
                 return needed
+            new = [path for path in needed if path.model is None]
+            self._refuse_unseen([*new, *self._unlike_in_python])
             for path in needed:
                 if path.model is None:
                     self._translate(path)
+
+    def samples(self, path: Path) -> list[Sizes]:
+        """Small sizes at which the path holds, and those that it was traced at."""
+        near = {name: min(size, _SMALL) for name, size in path.sizes.items()}
+        return [self.space.find(path.region, near=near) or path.sizes, path.sizes]
+
+    def _refuse_unseen(self, paths: Sequence[Path]) -> None:
+        traces = [(self.samples(path), path.trace.sightings) for path in paths]
+        refuse_unseen(self._module, self._call, self._axes, self.space.ranges, traces)
 
     def branches_of(self, path: Path) -> list[Condition]:
         """A size of 1 is traced as a plain number, so other traces must tell where it branches."""
@@ -167,6 +183,8 @@ class Explorer:
             is_special = holds(_all([*firm, *other.later]), sizes)
             if is_special and are_alike(pair, self._single_values(path)):
                 other.also.append(make("and", path.region, _all(firm)))
+                if traced.sightings != other.trace.sightings:
+                    self._unlike_in_python.append(path)
                 return None
         self.paths.append(path)
         return path
@@ -200,6 +218,8 @@ class Explorer:
     def _failed(
         self, path: Path, error: Exception, pinned: Sizes, *, is_empty: bool
     ) -> Path | None:
+        if isinstance(error, ExportError):  # Running the model would change what it holds.
+            raise self._refusal(path, error)
         if not self.paths and (own := eager_error(self._module, self._call)):
             raise failures.example_error(own, self._module) from own
         is_ours = failures.is_limit_of_tracing(error)
@@ -219,6 +239,8 @@ class Explorer:
         if self.paths and not is_ours and not pinned.keys() >= set(last):
             self._first_refusal = self._first_refusal or self._refusal(path, error)
             return self._follow(path.sizes, [*pinned, *last])
+        # State can fail torch's export in ways that name no line.
+        self._refuse_unseen([path])
         raise self._refusal(path, error)
 
     def _eager_error(self, sizes: Sizes) -> Exception | None:
