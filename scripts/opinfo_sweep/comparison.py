@@ -84,7 +84,7 @@ def _is_rounding(
 ) -> Tensor:
     """The entries that float32 does not settle: PyTorch's own change with the last bits."""
     excused = torch.zeros_like(wanted, dtype=torch.bool)
-    for others in _nearly(tensors):
+    for others in _nearly(tensors, gives_floats=wanted.is_floating_point()):
         results = sample.eager(others)
         if results is None or results[place].shape != wanted.shape:
             continue
@@ -97,7 +97,7 @@ def _is_rounding(
     return excused
 
 
-def _nearly(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+def _nearly(tensors: Sequence[Tensor], *, gives_floats: bool) -> list[list[Tensor]]:
     """The same in float64, and with neighbouring numbers in place of those that fill float32."""
 
     def nudged(x: Tensor) -> Tensor:
@@ -106,7 +106,9 @@ def _nearly(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
     torch.manual_seed(0)
     changes = (Tensor.double, *[nudged] * 4)
-    return [[f(x) if x.dtype == torch.float32 else x for x in tensors] for f in changes]
+    found = [[f(x) if x.dtype == torch.float32 else x for x in tensors] for f in changes]
+    widened = [x.double() if x.dtype == torch.int64 else x for x in tensors]
+    return [*found, widened] if gives_floats else found
 
 
 def _point_to_equals(sample: Sample, tensors: Sequence[Tensor], *indices: Tensor) -> bool:

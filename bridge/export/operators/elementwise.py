@@ -64,6 +64,18 @@ def trunc(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else x
 
 
+@RULES.decomposes(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    return x * (exponent.to(float_type(x)) + 1) if exponent.dtype == torch.bool else NotImplemented
+
+
+@RULES.intercepts("torch.square", "Tensor.square", "torch.pow", "Tensor.pow", "Tensor.__pow__")
+def power_of_booleans(input: Any = None, exponent: Any = 2, **_: Any) -> Tensor:
+    """It is int64, and torch traces it as boolean."""
+    is_mask = isinstance(input, Tensor) and input.dtype == torch.bool
+    return input.long() ** exponent if is_mask and type(exponent) is int else NotImplemented
+
+
 @RULES.decomposes(aten.heaviside.default)
 def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
     return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))

@@ -40,6 +40,15 @@ def tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **_: Any) ->
     return tuple(input.narrow(dim, sum(sizes[:piece]), size) for piece, size in enumerate(sizes))
 
 
+@RULES.intercepts("torch.narrow", "Tensor.narrow", aten.narrow.Tensor)
+def narrow(input: Tensor, dim: int, start: Any, length: Size) -> Tensor:
+    """torch cannot trace a start that is a tensor."""
+    if not isinstance(start, Tensor):
+        return NotImplemented
+    first = torch.where(start < 0, start + input.shape[dim], start).reshape(())
+    return input.index_select(dim, first + positions(length, input))
+
+
 @RULES.decomposes(aten.pad.default)
 def pad(x: Tensor, widths: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
     """TensorRT cannot wrap around, and ONNX crops only in constant mode."""

@@ -44,11 +44,23 @@ def _fits_a_half(values: gs.Tensor) -> bool:
         return dtype is not None and dtype.kind in "biu" and dtype.itemsize <= 4
     if node := query.producer(values, "Where"):
         return all(map(_fits_a_half, node.inputs[1:]))
+    if node := query.producer(values, "Mul"):
+        index, strides = node.inputs
+        are_sizes = isinstance(strides, gs.Constant) or query.producer(strides, "Concat")
+        return _is_index(index) and bool(are_sizes)
     if node := query.producer(values, "Sub"):
         return _is_by_a_half(node.inputs[1], "Mul")
     if (known := query.constant(values)) is not None:
         return bool((np.abs(known) < _HALF).all())
     return _is_by_a_half(values, "Div") or query.producer(values, "Range", "Shape") is not None
+
+
+def _is_index(values: gs.Tensor) -> bool:
+    """As `Builder.wrapped` leaves one. The scatter passes sum its products with strides."""
+    choice = query.producer(values, "Where")
+    test = query.producer(choice.inputs[0], "Less") if choice else None
+    shift = query.producer(choice.inputs[1], "Add") if choice else None
+    return bool(choice and test and shift and test.inputs[0] is shift.inputs[0] is choice.inputs[2])
 
 
 def _is_by_a_half(values: gs.Tensor, op: str) -> bool:

@@ -108,6 +108,12 @@ def test_a_number_before_a_tensor_of_another_type():
         {"n": (2, 4, 7)},
         numbers=lambda ids: (1.0 - ids, torch.div(2.5, ids), torch.mul(0.5, ids > 2)),
         size=lambda ids: ids.shape[0] / 2 - ids,
+        start=lambda ids: torch.arange(9).narrow(0, -ids[0, 0] - 1, 2),
+        masks=lambda ids: (
+            (ids > 2) ** 2 + (ids > 1).square(),
+            ids.ldexp(ids > 2),
+            (ids > 2).isnan(),
+        ),
         softmax=lambda ids: ids.log_softmax(0, dtype=torch.float32),
         eye=lambda ids: -torch.eye(ids.shape[0], ids.shape[0] + 1, dtype=ids.dtype),
         kept_axes=lambda ids: (ids.expand(-1, 2).squeeze(1), ids.float().norm(keepdim=True)),
