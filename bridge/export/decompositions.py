@@ -13,7 +13,6 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.utils import _pytree as pytree
 
 from bridge.export.attention import attention
-from bridge.export.empties import settle_empty_tensors
 from bridge.export.operators import FAMILIES
 from bridge.export.operators.axes import packed_tight
 from bridge.export.operators.rules import Absent, Rule, UnsupportedError, aten
@@ -77,7 +76,6 @@ def _laid_out(result: torch.Tensor) -> torch.Tensor:
 
 def loosen_views(module: torch.fx.GraphModule) -> None:
     """A decomposition may lay its result out differently, and a `view` of it would then fail."""
-    settle_empty_tensors(module)
     for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
         if not _is_written(node):
             node.target = aten.reshape.default

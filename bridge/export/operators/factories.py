@@ -20,6 +20,10 @@ def _is_dynamic(*sizes: Any) -> bool:
     return any(isinstance(size, torch.SymInt | torch.SymFloat) for size in sizes)
 
 
+def _may_be_fraction(number: Any) -> bool:
+    return isinstance(number, torch.SymFloat) or (isinstance(number, float) and number % 1 != 0)
+
+
 def _typed(x: Tensor, settings: dict[str, Any]) -> Tensor:
     return x.to(settings.get("dtype") or torch.get_default_dtype())
 
@@ -46,6 +50,15 @@ def linspace(start: Any, end: Any, steps: Size, **settings: Any) -> Tensor:
     place = _counting(steps, settings)
     gaps = place.new_full((), steps - 1).clamp(min=1)
     return _typed(place * (end - start) / gaps + start, settings)
+
+
+@RULES.decomposes(aten.arange.start_step)
+def arange(start: Any, end: Any, step: Any = 1, **settings: Any) -> Tensor:
+    """ONNX finds the length from rounded float32 bounds, and so at some sizes one more or less."""
+    dtype = settings.get("dtype") or torch.get_default_dtype()
+    if not any(map(_may_be_fraction, (start, end, step))) or not dtype.is_floating_point:
+        return NotImplemented
+    return _typed(_counting(math.ceil((end - start) / step), settings) * step + start, settings)
 
 
 @RULES.intercepts("torch.eye", aten.eye.default, aten.eye.m)

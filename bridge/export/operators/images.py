@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from bridge.export.operators.axes import Size, along, floating, packed_tight, per_axis, positions
-from bridge.export.operators.interpolation import RULES
-from bridge.export.operators.rules import aten
+from bridge.export.operators.rules import Rules, aten
 from bridge.export.operators.windows import overlap_add, window_places, windows
+
+RULES = Rules()
 
 
 def _triangle(distance: Tensor) -> Tensor:

@@ -120,6 +120,17 @@ def test_a_number_before_a_tensor_of_another_type():
     )
 
 
+def test_a_range_with_a_fractional_step_has_its_length_at_every_size():
+    def ranges(x):
+        n = x.shape[0]
+        return torch.arange(0, n, 0.1), torch.arange(n, 0.5, -0.7), torch.arange(0, n * 0.3, 0.3)
+
+    sizes = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (1, 4, 120)}}
+    engine = convert(ranges, (torch.ones(4),), options={"verify": False}, **sizes)
+    for n in range(1, 121, 17 if HAS_GPU else 1):
+        assert_matches(engine, ranges, torch.ones(n), tolerance=1e-4)
+
+
 def test_bessel_functions_and_polynomials():
     names = "airy_ai bessel_y0 bessel_y1 modified_bessel_k0 scaled_modified_bessel_k1".split()
     kinds = [f"chebyshev_polynomial_{kind}" for kind in "tuvw"] + ["shifted_chebyshev_polynomial_v"]
