@@ -2,12 +2,13 @@
 
     x.amax(1);  x.argmin(1);  torch.maximum(a, b)       # with NaN among the values
 
-    before: ReduceMax, ReduceMin, ArgMax, ArgMin; Max or Min of two tensors
+    before: ReduceMax, ReduceMin, ArgMax, ArgMin; Max or Min of two tensors; Clip
     after:  the same on values in which NaN is the extreme, and NaN again where there was one;
-            a comparison and Where
+            a comparison and Where; Max and Min
 
 TensorRT-RTX passes over NaN, and so hides that something went wrong earlier. Max and Min keep a
-NaN in their first input, so they stay where the second is a constant.
+NaN in their first input, so they stay where the second is a constant. The Clip of a
+convolution's result stays too, since the two fuse.
 """
 
 from __future__ import annotations
@@ -19,12 +20,19 @@ import onnx_graphsurgeon as gs
 from graph_fixes import query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
+_ACTIVATION = (*query.UNARY, *"Add BatchNormalization Clip Concat MaxPool Mul Pad PRelu".split())
 
-@rule("ArgMax", "ArgMin", "Max", "Min", "ReduceMax", "ReduceMin")
+
+@rule("ArgMax", "ArgMin", "Clip", "Max", "Min", "ReduceMax", "ReduceMin")
 def keep_nan(node: gs.Node, edit: Rewriter) -> Replacement:
     first, is_largest = node.inputs[0], node.op.endswith("Max")
     if first.dtype is None or first.dtype not in query.FLOAT_TYPES:
         return None
+    if node.op == "Clip":
+        bounds = [query.operand(node, index) for index in (1, 2)]
+        if any(bound is None for bound in bounds) or follows_a_convolution(first):
+            return None
+        return edit.op("Min", edit.op("Max", first, bounds[0]), bounds[1])
     if node.op in ("Max", "Min"):
         if len(node.inputs) != 2 or isinstance(node.inputs[1], gs.Constant):
             return None
@@ -53,6 +61,12 @@ def has_nan_replaced(values: gs.Tensor) -> bool:
     where = query.producer(values, "Where")
     filler = query.scalar(where.inputs[1]) if where else None
     return bool(where and filler is not None and query.producer(where.inputs[0], "IsNaN"))
+
+
+def follows_a_convolution(values: gs.Tensor) -> bool:
+    while node := query.producer(values, *_ACTIVATION):
+        values = node.inputs[0]
+    return query.producer(values, "Conv", "ConvTranspose") is not None
 
 
 def _is_subtracted(node: gs.Node, edit: Rewriter) -> bool:

@@ -15,13 +15,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.passes.lower.keep_nan import has_nan_replaced
+from graph_fixes.passes.lower.keep_nan import follows_a_convolution, has_nan_replaced
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
-_AFTER_A_CONVOLUTION = (
-    *query.UNARY,
-    *"Add BatchNormalization Clip Concat MaxPool Mul Pad PRelu".split(),
-)
 _NAN_CODE = 2
 
 
@@ -32,7 +28,7 @@ def pool_nan(node: gs.Node, edit: Rewriter) -> Replacement:
         return None
     if any(map(edit.is_used, node.outputs[1:])) or has_nan_replaced(source):
         return None
-    if _follows_a_convolution(source):
+    if follows_a_convolution(source):
         return None
     is_nan = edit.op("IsNaN", source)
     is_number = edit.cast(edit.op("Greater", source, -np.inf), source.dtype)
@@ -42,9 +38,3 @@ def pool_nan(node: gs.Node, edit: Rewriter) -> Replacement:
     )
     result = edit.op("Where", edit.op("Less", code, 1), -np.inf, largest)
     return edit.op("Where", edit.op("Equal", code, _NAN_CODE), np.nan, result)
-
-
-def _follows_a_convolution(values: gs.Tensor) -> bool:
-    while node := query.producer(values, *_AFTER_A_CONVOLUTION):
-        values = node.inputs[0]
-    return query.producer(values, "Conv", "ConvTranspose") is not None

@@ -28,3 +28,11 @@ def test_nan_wins(op):
 def test_the_maximum_of_a_softmax_is_left_alone():
     text = "g (float[3] x) => (float[3] y) { m = ReduceMax(x) d = Sub(x, m) y = Exp(d) }"
     assert left_alone(keep_nan, text)
+
+
+def test_a_clamp_keeps_nan_unless_it_fuses_with_a_convolution():
+    head = "g (float[1,3,3] x) => (float[1,3,3] y) <float low = {0}, float high = {2}>"
+    model = parse(head + "{ y = Clip(x, low, high) }")
+    mended(keep_nan, model, {"x": ROWS[None]}, expected=lambda x: [x.clip(0, 2)], refused=False)
+    fusing = head + "{ c = Conv(x, w) y = Clip(c, low, high) }"
+    assert left_alone(keep_nan, fusing, w=np.ones((3, 3, 1), np.float32))
