@@ -52,13 +52,18 @@ def linspace(start: Any, end: Any, steps: Size, **settings: Any) -> Tensor:
     return _typed(place * (end - start) / gaps + start, settings)
 
 
-@RULES.decomposes(aten.arange.start_step)
+@RULES.decomposes(aten.arange.start, aten.arange.start_step)
 def arange(start: Any, end: Any, step: Any = 1, **settings: Any) -> Tensor:
     """ONNX finds the length from rounded float32 bounds, and so at some sizes one more or less."""
     dtype = settings.get("dtype") or torch.get_default_dtype()
     if not any(map(_may_be_fraction, (start, end, step))) or not dtype.is_floating_point:
         return NotImplemented
     return _typed(_counting(math.ceil((end - start) / step), settings) * step + start, settings)
+
+
+@RULES.decomposes(aten.arange.default)
+def arange_from_zero(end: Any, **settings: Any) -> Tensor:
+    return arange(0, end, **settings)
 
 
 @RULES.intercepts("torch.eye", aten.eye.default, aten.eye.m)
