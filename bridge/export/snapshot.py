@@ -190,8 +190,7 @@ class Snapshot:
         title = function.__name__
         for holder in (*closure, holders.Attributes(vars(function), title)):
             self._hold(holder)
-        self._waiting.append((function.__defaults__, f"{title}.__defaults__"))
-        self._waiting.append((function.__kwdefaults__, f"{title}.__kwdefaults__"))
+        self._hold(holders.Members(function, title, ("__defaults__", "__kwdefaults__")))
         words = list(dict.fromkeys(code.mentioned(function.__code__)))
         for word in {*words, *code.texts(function.__code__)} - self.words:
             self.words.add(word)

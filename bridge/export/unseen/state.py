@@ -15,7 +15,7 @@ from bridge.export.snapshot import Slot
 from bridge.export.unseen import lines, stress
 from bridge.export.unseen.rehearsal import Rehearsal, Result, Session, Tensors
 from bridge.export.unseen.tensor_state import tensor_state, written_in_place
-from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence
+from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence, shadowing
 from bridge.shapes import Sizes
 from graph_fixes import Origin
 
@@ -76,7 +76,9 @@ def refuse_state(rehearsal: Rehearsal, others: Sequence[Sizes], buffers: Collect
         raise refusal(located([state.name for state in tensors]), buffers=buffers)
     if buffers:
         raise refusal(located(buffers), buffers=buffers)
-    moving = [name for name, fact in earlier.items() if later.get(name, fact) != fact]
+    moving = {
+        name: (old, later[name]) for name, old in earlier.items() if later.get(name, old) != old
+    }
     if second.formula.digest != third.formula.digest or not stress.are_close(first, second):
         raise refusal(located(moving))
     if moving and (forks := _dependence_on(rehearsal, moving, third)):
@@ -106,7 +108,9 @@ def _fact(value: Any, first: Collection[int], depth: int = 0) -> Any:
     return repr(value) if issubclass(kind, holders.PLAIN) else None
 
 
-def _dependence_on(rehearsal: Rehearsal, moving: Collection[str], usual: Result) -> Forks | None:
+def _dependence_on(
+    rehearsal: Rehearsal, moving: Mapping[str, tuple[Any, Any]], usual: Result
+) -> Forks | None:
     """A counter or a list may change the result only after any number of calls."""
 
     def run(forks: Forks) -> object:
@@ -114,10 +118,15 @@ def _dependence_on(rehearsal: Rehearsal, moving: Collection[str], usual: Result)
             for _ in range(2):
                 session.call(rehearsal.inputs)
             now = session.snapshot()
-            now.substitute(lambda slot, _: Unknown(forks) if slot.name in moving else None)
+            now.substitute(
+                lambda slot, value: (
+                    _unknown(value, *moving[slot.name], forks) if slot.name in moving else None
+                )
+            )
             try:
                 # Twice, since a branch may only set something for the next call.
-                digests = {session.call(rehearsal.inputs).formula.digest for _ in range(2)}
+                with shadowing(now, {"len": _length}):
+                    digests = {session.call(rehearsal.inputs).formula.digest for _ in range(2)}
             finally:
                 now.restore()
         if digests != {usual.formula.digest}:
@@ -125,6 +134,20 @@ def _dependence_on(rehearsal: Rehearsal, moving: Collection[str], usual: Result)
         return usual.formula.digest
 
     return dependence(run)
+
+
+def _unknown(value: Any, earlier: Any, later: Any, forks: Forks) -> Any:
+    """Of a tuple, just the items that move."""
+    if earlier == later:
+        return value
+    facts = earlier, later
+    if type(value) is tuple and all(type(f) is list and len(f) == len(value) for f in facts):
+        return tuple(_unknown(*parts, forks) for parts in zip(value, *facts, strict=True))
+    return Unknown(forks)
+
+
+def _length(value: Any) -> Any:
+    return value if isinstance(value, Unknown) else len(value)
 
 
 def _remembers_calls(rehearsal: Rehearsal, others: Sequence[Sizes]) -> bool:

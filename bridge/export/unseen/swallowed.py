@@ -11,8 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bridge.errors import ExportError, Place
+from bridge.export.code import global_names
 from bridge.export.unseen.rehearsal import Rehearsal
-from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence
+from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence, shadowing
 from graph_fixes import Origin
 
 _CONDITIONS = ("__bool__", "allclose", "equal", "is_nonzero")
@@ -23,8 +24,11 @@ _NUMBERS = ("__array__", "__complex__", "__float__", "__index__", "__int__")
 def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin]) -> None:
     """It is harmless if the result is the same either way, and when the error is caught."""
 
+    used = {name for catcher in swallowed for name in global_names(catcher)}
+    casts = {kind.__name__: _cast(kind) for kind in (int, float) if kind.__name__ in used}
+
     def run(forks: Forks) -> object:
-        with rehearsal.session() as session:
+        with rehearsal.session() as session, shadowing(session.start, casts):
             try:
                 return session.call(rehearsal.inputs, _Unreadable(forks, swallowed)).outputs.digest
             except Exception as error:
@@ -40,6 +44,18 @@ def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin])
             "The model's control flow depends on its data.",
             places=[Place(origin, why, advice) for origin in swallowed.values()],
         )
+
+
+def _cast(builtin: type) -> type:
+    class Cast(type):
+        def __call__(cls, *args: Any) -> Any:
+            args = tuple(a.item() if isinstance(a, torch.Tensor) else a for a in args)
+            return args[0] if args and isinstance(args[0], Unknown) else builtin(*args)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, builtin)
+
+    return Cast(builtin.__name__, (builtin,), {})
 
 
 class _Unreadable(TorchFunctionMode):

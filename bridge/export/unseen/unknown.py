@@ -6,14 +6,17 @@ in turn. Whatever else asks for its value, the result may depend on it.
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
 from torch.utils._pytree import tree_leaves
 
+from bridge.export import holders
+from bridge.export.snapshot import Snapshot
 from bridge.export.unseen import lines
 from graph_fixes import Origin
 
@@ -112,6 +115,18 @@ for _name in "int float complex index len iter contains hash".split():
     setattr(Unknown, f"__{_name}__", Unknown._used)
 for _name in "lt le gt ge eq ne".split():
     setattr(Unknown, f"__{_name}__", _comparison(_name))
+
+
+@contextlib.contextmanager
+def shadowing(start: Snapshot, builtins: Mapping[str, Any]) -> Iterator[None]:
+    """Python insists that `len` and `float` give real numbers, so the model's files get others."""
+    spaces = (holder.owner for holder in start.holders if type(holder) is holders.Names)
+    with contextlib.ExitStack() as undo:
+        for names in spaces:
+            for name in builtins.keys() - names.keys():
+                names[name] = builtins[name]
+                undo.callback(names.pop, name, None)
+        yield
 
 
 def dependence(
