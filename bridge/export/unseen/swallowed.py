@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Collection, Mapping
 from types import CodeType, FrameType
@@ -11,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bridge.errors import ExportError, Place
-from bridge.export.code import global_names
+from bridge.export.code import global_names, is_model_code
 from bridge.export.unseen.rehearsal import Rehearsal
 from bridge.export.unseen.unknown import Forks, NoValueError, Unknown, dependence, shadowing
 from graph_fixes import Origin
@@ -33,7 +34,7 @@ def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin])
                 return session.call(rehearsal.inputs, _Unreadable(forks, swallowed)).outputs.digest
             except Exception as error:
                 # A check that stops the model, or an error in a place where tracing had none.
-                if forks.answers and isinstance(error, NoValueError | AssertionError | ValueError):
+                if forks.answers and (isinstance(error, NoValueError) or _is_models_own(error)):
                     return None
                 raise
 
@@ -44,6 +45,16 @@ def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin])
             "The model's control flow depends on its data.",
             places=[Place(origin, why, advice) for origin in swallowed.values()],
         )
+
+
+def _is_models_own(error: Exception) -> bool:
+    """Whether a `raise` or `assert` in the model's code made it."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or not is_model_code(last.tb_frame.f_code.co_filename):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _cast(builtin: type) -> type:
