@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import argparse
 import collections
+import multiprocessing
 import sys
-import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -38,25 +39,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--log", type=Path, default=Path("random_sizes.tsv"))
+    parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     arguments = parser.parse_args()
-    with arguments.log.open("a+", buffering=1) as log:
+    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
+    with pool, arguments.log.open("a+", buffering=1) as log:
         log.seek(0)
         results = {int(line.split("\t")[0]): line.split("\t")[1] for line in log}
-        for seed in sorted(set(range(arguments.count)) - results.keys()):
-            start = time.process_time()
-            results[seed], detail = outcome(seed)
-            print(
-                seed,
-                results[seed],
-                f"{time.process_time() - start:.1f}",
-                detail,
-                sep="\t",
-                file=log,
-            )
-            if results[seed] != "right":
-                print(
-                    f"Seed {seed}: {results[seed]}. {detail}\n{size_models.random_model(seed)[1]}"
-                )
+        seeds = sorted(set(range(arguments.count)) - results.keys())
+        for seed, (verdict, detail) in zip(seeds, pool.map(outcome, seeds), strict=True):
+            results[seed] = verdict
+            print(seed, verdict, detail, sep="\t", file=log)
+            if verdict != "right":
+                print(f"Seed {seed}: {verdict}. {detail}\n{size_models.random_model(seed)[1]}")
     counts = collections.Counter(results.values())
     print(", ".join(f"{counts[kind]} {kind}" for kind in ("right", "refused", "wrong")))
     return int(counts["wrong"] > 0 or counts["right"] < _LEAST_CONVERTED * len(results))

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bridge.errors import BridgeError, ExportError, Place, summary
 from bridge.export.operators.rules import UnsupportedError
@@ -17,7 +15,9 @@ from graph_fixes.origin import is_user_file
 
 UNTRANSLATABLE = "The model uses operators that cannot be exported."
 
-_NEEDS_VALUE = (GuardOnDataDependentSymNode, DataDependentOutputException)
+# By name, since torch keeps some of these in private modules.
+_NEEDS_VALUE = {"GuardOnDataDependentSymNode", "DataDependentOutputException"}
+_UNKNOWN_SHAPE = {"DynamicOutputShapeException"}
 
 
 def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
@@ -26,7 +26,7 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     if isinstance(chain[-1], UnsupportedError):
         place = Place(origin, chain[-1].why, chain[-1].advice)
         return ExportError(UNTRANSLATABLE, places=[place])
-    if any(isinstance(cause, _NEEDS_VALUE) for cause in chain):
+    if _kinds(error) & _NEEDS_VALUE:
         why = "Python needs a tensor's value here, but a traced model has shapes alone."
         advice = "compute both sides and choose with torch.where, or use torch.cond."
         if any("specialized integer" in str(cause) for cause in chain):
@@ -34,7 +34,7 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
         return ExportError(
             "The model's control flow depends on its data.", places=[Place(origin, why, advice)]
         )
-    if any(isinstance(cause, DynamicOutputShapeException) for cause in chain):
+    if _kinds(error) & _UNKNOWN_SHAPE:
         why = f"{chain[-1]} gives a result whose shape torch cannot trace."
         advice = "write it with other operators, or compute it outside the model."
         return ExportError(UNTRANSLATABLE, places=[Place(origin, why, advice)])
@@ -51,8 +51,12 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
 
 def is_limit_of_tracing(error: Exception) -> bool:
     """As opposed to a failure that the model may have in eager mode too."""
-    kinds = (*_NEEDS_VALUE, DynamicOutputShapeException, UnsupportedError, BridgeError)
-    return any(isinstance(cause, kinds) for cause in _causes(error))
+    is_ours = any(isinstance(cause, UnsupportedError | BridgeError) for cause in _causes(error))
+    return is_ours or bool(_kinds(error) & (_NEEDS_VALUE | _UNKNOWN_SHAPE))
+
+
+def _kinds(error: Exception) -> set[str]:
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
 def example_error(error: Exception, model: torch.nn.Module) -> ExportError:

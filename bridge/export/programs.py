@@ -100,5 +100,6 @@ def read_program_sizes(axes: Axes, program: torch.export.ExportedProgram) -> Non
 def _dim_name(shape_env: Any, symbol: Any) -> str | None:
     """The name of the Dim that a symbol was declared with. A saved program has lost it."""
     sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
-    names = (shape_env.source_name_to_debug_name.get(source, "") for source in sources)
+    declared = getattr(shape_env, "source_name_to_debug_name", {})
+    names = (declared.get(source, "") for source in sources)
     return next((name for name in names if name.isidentifier()), None)

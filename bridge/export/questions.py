@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._sympy.functions import Max, Min
 
 from bridge.export.operators.rules import UnsupportedError
 
@@ -81,7 +80,7 @@ def settled(func: Any, result: Any) -> Any:
     clipped = [
         axis
         for axis, size in enumerate(shape)
-        if _is_from_sizes(size) and size.node.hint == 1 and size.node.expr.has(Min, Max)
+        if _is_from_sizes(size) and size.node.hint == 1 and "Min(" in str(size)
     ]
     return _with_plain_ones(result, clipped)
 

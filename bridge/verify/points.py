@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 
 from bridge import shapes
+from bridge.errors import ProfileError
 from bridge.export import Exported
 from bridge.export.sides.space import Space, any_of
 from bridge.shapes import Profile, Sizes
 from graph_fixes import formulas
 from graph_fixes.formulas import make
+
+# A check holds its inputs, PyTorch's copy of them, and at least as much again in results.
+_LEAST_COPIES = 3
+# For each place on the longest axis.
+_BYTES_TO_TILE = 16
 
 
 def example_point(exported: Exported) -> Sizes:
@@ -43,7 +50,23 @@ def points(exported: Exported) -> list[Sizes]:
     for side in exported.sides:
         if not any(map(side.holds, found)):
             add(space.find(formulas.parse(side.condition), near=exported.profiles[0].opt))
+    for sizes in found:
+        _require_memory(exported, sizes)
     return found
+
+
+def _require_memory(exported: Exported, sizes: Sizes) -> None:
+    """Refuses what would only end once the machine's memory is used up."""
+    specs = zip(exported.signature.inputs, exported.example, strict=True)
+    dims = [([shapes.evaluate(d, sizes) for d in spec.shape], array) for spec, array in specs]
+    own = sum(math.prod(shape) * array.itemsize for shape, array in dims)
+    needed = _LEAST_COPIES * own + _BYTES_TO_TILE * max(sizes.values(), default=0)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ProfileError(
+            f"Checking the model at {shapes.describe(sizes)} takes more than {needed >> 30} GiB, "
+            f"and this machine has {memory >> 30}.",
+            "Give the largest sizes that calls will really have, or Options(verify=False).",
+        )
 
 
 def _odd_point(profile: Profile) -> Sizes:

@@ -89,6 +89,7 @@ class Explorer:
         self._module, self._call, self._axes, self._opset = module, call, axes, opset
         self._casts = Casts()
         self._count = 0
+        self._retried: list[Sizes] = []
         # Paths that make the calls of a known one, and leave something else behind in Python.
         self._unlike_in_python: list[Path] = []
         # Why sizes had to be traced one by one.
@@ -152,7 +153,7 @@ class Explorer:
 
     def _follow(self, sizes: Sizes, fixed: Sequence[str] = ()) -> Path | None:
         """The new path; None if the model raises here, or does what a known path does."""
-        if self._count == MOST_TRACES:
+        if self._count == MOST_TRACES or self._is_hopeless():
             raise self._first_refusal or ExportError(
                 f"The model's branches on sizes have more than {MOST_TRACES} sides.",
                 self._what_works(),
@@ -176,7 +177,15 @@ class Explorer:
             raise UsageError(
                 "The model returns no tensor, so there is nothing for an engine to compute."
             )
-        path.found = guards.examine(traced, self._axes, path.symbols, self.space.ranges)
+        if (
+            self.paths
+            and traced.result != self.paths[0].trace.result
+            and sizes not in self._retried
+        ):
+            # A size that is returned must stay a symbol, or it passes for a constant.
+            self._retried.append(sizes)
+            return self._follow(sizes)
+        self._examine(path)
         for other in self.paths:
             firm = [c for c in other.conditions if not self._is_slight(c.formula)]
             pair = [(p.trace, p.symbols) for p in (other, path)]
@@ -188,6 +197,25 @@ class Explorer:
                 return None
         self.paths.append(path)
         return path
+
+    def _is_hopeless(self) -> bool:
+        """Two traces each met conditions that combine in far more ways than there are traces."""
+        tests = ([condition.formula for condition in path.conditions] for path in self.paths[:2])
+        return len(self.paths) == 2 and all(
+            self.space.outcomes(own) > 4 * MOST_TRACES for own in tests
+        )
+
+    def _examine(self, path: Path) -> None:
+        """A line that needs a size's value at two sizes far apart would use up all traces."""
+        found = path.found = guards.examine(path.trace, self._axes, path.symbols, self.space.ranges)
+        for other in (known.found for known in self.paths):
+            names = [
+                name
+                for name in found.counted & other.counted
+                if found.culprits[name] == other.culprits[name]
+                and abs(found.frozen[name] - other.frozen[name]) > MOST_TRACES
+            ]
+            _refuse_frozen(other, names)
 
     def _is_slight(self, formula: Tree) -> bool:
         """It sets aside single values, or sizes below 2, which no translation builds on."""
@@ -349,6 +377,7 @@ class Explorer:
                 raise failures.example_error(own, self._module) from own
             refusal = self._refusal(path, error)
             raise refusal from refusal.__cause__
+        self._examine(path)
         also, path.also = path.also, []
         path.later, path.also = self._unproved(path, []), also
         divisors = [Condition(make("ne", tree, 0)) for tree in path.symbols.divisors]

@@ -5,10 +5,14 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from bridge import shapes
 from bridge.shapes import Profile, Sizes
 from graph_fixes import formulas, spans
 from graph_fixes.formulas import Tree, make
+
+_DRAWS = 2048
 
 
 def holds(condition: Tree, sizes: Sizes) -> bool:
@@ -52,6 +56,18 @@ class Space:
 
     def implies(self, given: Tree, condition: Tree) -> bool:
         return not self.reaches(given, make("not", condition))
+
+    def outcomes(self, conditions: Sequence[Tree]) -> int:
+        """In at least how many ways the conditions can turn out together."""
+        random = np.random.default_rng(0)
+        sizes = {
+            n: random.integers(low, high + 1, _DRAWS) for n, (low, high) in self.ranges.items()
+        }
+        tests = (formulas.substituted(condition, self._tied) for condition in conditions)
+        columns = [
+            np.broadcast_to(formulas.value_of(test, sizes), _DRAWS).tolist() for test in tests
+        ]
+        return len(set(zip(*columns, strict=True)))
 
     def pruned(self, condition: Tree) -> Tree:
         """The same condition in few words: as ranges of sizes, as far as those say it."""

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import bridge
+from bridge.export import Request, export
 from bridge.shapes import Profile
+from bridge.verify.points import points
 from models import Lambda, convert
 
 SHAPES = ({0: "past"}, {0: "seq"}, {0: "past+seq"})
@@ -69,3 +71,11 @@ def test_an_input_past_tensorrts_limit_is_refused_at_once():
 
 def test_a_size_may_be_largest_inside_the_range():
     assert Profile({"n": (0, 1, 10)}).range_of("n * (10 - n)") == (0, 9, 25)
+
+
+def test_a_check_that_no_memory_holds_is_refused(monkeypatch):
+    request = Request((torch.randn(2),), None, ({0: "n"},), {"n": (1, 2, 2**30)})
+    exported = export(Lambda(lambda x: -x), request)
+    monkeypatch.setattr("os.sysconf", lambda name: 2**16)
+    with pytest.raises(bridge.ProfileError, match=r"n=1073741824 takes more than 28 GiB"):
+        points(exported)

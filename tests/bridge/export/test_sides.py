@@ -136,6 +136,28 @@ def test_sizes_that_torch_assumes_without_a_guard():
     right_everywhere(model, {"batch": (2, 2, 2), "seq": (0, 8, 13)})
 
 
+def test_a_loop_with_few_counts_and_a_size_that_is_returned():
+    def model(x):
+        for _ in range(x.shape[1] // 16):
+            x = x * 2
+        return x + 1 if x.shape[0] > 1 else x, x.shape[0]
+
+    example = inputs(2, 8)
+    with graph_of(Lambda(model), example, BATCH_SEQ, RANGES) as (exported, _, run):
+        assert len(exported.sides) == 6
+        for batch, seq in [(1, 15), (1, 32), (3, 16), (2, 40)]:
+            expected, rows = model(*(x := inputs(batch, seq)))
+            torch.testing.assert_close(run(*x), [expected, torch.tensor(rows)])
+
+
+def test_a_size_that_one_side_freezes_is_refused_after_few_traces(monkeypatch):
+    def model(x):
+        return x if x.shape[1] < 4 else sum(x[:, i : i + 1] for i in range(x.shape[1]))
+
+    monkeypatch.setattr(explore, "MOST_TRACES", 4)
+    assert "freezes seq" in refusal(model)
+
+
 def test_a_squeeze_that_changes_the_rank_of_a_result_is_refused():
     message = refusal(lambda x: x[:, :1].expand(-1, abs(x.shape[1] - 20) + 1, -1).squeeze(1))
     assert "return different things" in message
@@ -154,6 +176,18 @@ def test_too_many_sides_are_refused_with_the_line_and_sizes_that_work(monkeypatc
     assert "more than 3 sides" in message
     assert "x.shape[1] > step" in message
     assert "A profile within batch 1 to 3, seq 5 to" in message
+
+
+def test_hundreds_of_sides_are_refused_after_two_traces(monkeypatch):
+    def model(x):
+        for bit in range(9):
+            x = x + 1 if x.shape[1] // 2**bit % 2 else x
+        return x
+
+    traces, trace = [], explore.trace
+    monkeypatch.setattr(explore, "trace", lambda *args: traces.append(args) or trace(*args))
+    assert "more than 32 sides" in refusal(model, {**RANGES, "seq": (1, 8, 600)})
+    assert len(traces) == 2
 
 
 def test_a_side_that_cannot_be_exported_is_refused_with_sizes_that_work():
