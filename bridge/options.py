@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +63,7 @@ class Options:
     target_gpu: str | None = None
     # The GPU that verifies and runs. None takes the example's, and else the first.
     device: int | None = None
-    # CUDA graphs kept for each concurrent caller; 0 turns them off.
+    # CUDA graphs kept for each concurrent caller, for shapes in no bucket. 0 turns all graphs off.
     max_cuda_graphs: int = 16
     # The most entries of a result whose size depends on the data, where no profile bounds it.
     max_data_size: int | None = None
@@ -78,6 +78,9 @@ class Options:
     verbose: bool = False
     # Shared libraries of plugins, for TensorRT 10 and 11. The bundle keeps a copy.
     plugins: Sequence[str | os.PathLike[str]] = ()
+    # Sizes are rounded up inside the engine. None chooses the steps, False turns that off, and a
+    # dict lists the steps of some sizes.
+    buckets: Mapping[str, Sequence[int]] | bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, BACKENDS)
@@ -108,6 +111,7 @@ class Options:
             else whole_number("max_data_size", self.max_data_size, 1),
             "skip_passes": _listed("skip_passes", self.skip_passes, str, "names"),
             "extra_passes": passes,
+            "buckets": _steps(self.buckets),
             "plugins": _listed("plugins", self.plugins, str | os.PathLike, "paths"),
         }
 
@@ -138,6 +142,19 @@ def _gpu_name(target: Any) -> str | None:
     if not all(map(_is_number, parts)):
         raise UsageError(f'target_gpu is {target!r}; give a name such as "sm89".')
     return "sm" + "".join(map(str, parts)).replace(".", "")
+
+
+def _steps(buckets: Any) -> dict[str, tuple[int, ...]] | bool | None:
+    if buckets is None or isinstance(buckets, bool):
+        return None if buckets else buckets
+    if not isinstance(buckets, Mapping) or not all(isinstance(name, str) for name in buckets):
+        raise UsageError(f'buckets is {buckets!r}; give False, or steps as in {{"seq": [32, 64]}}.')
+    found = {}
+    for name, given in buckets.items():
+        title = f"A step of buckets[{name!r}]"
+        steps = () if given is False else _listed(title, given, object, "steps")
+        found[name] = tuple(sorted({whole_number(title, step, 1) for step in steps}))
+    return found
 
 
 def _listed(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:

@@ -38,7 +38,9 @@ def without(*faults):
 
 
 def engine_of(model, feed, skip=(), **ranges):
-    options = bridge.Options(verify=False, cache=False, max_cuda_graphs=0, skip_passes=skip)
+    options = bridge.Options(
+        verify=False, cache=False, max_cuda_graphs=0, skip_passes=skip, buckets=False
+    )
     return bridge.export_and_build(model, (), feed, profiles=ranges or None, options=options)
 
 

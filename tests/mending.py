@@ -33,7 +33,7 @@ def mended(step, model, *feeds, refused=True, expected=None, tolerance=1e-4, **r
     if refused:
         assert not graphs.builds(model, **ranges)
     if HAS_GPU:
-        options = bridge.Options(verify=False, cache=False, max_cuda_graphs=0)
+        options = bridge.Options(verify=False, cache=False, max_cuda_graphs=0, buckets=False)
         engine = bridge.export_and_build(
             model, (), feeds[0], profiles=ranges or None, options=options
         )

@@ -9,15 +9,13 @@ import ctypes
 import json
 import mmap
 import os
-import resource
-import signal
-import sys
 import threading
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bridge import trt
+from bridge.builder import process
 
 Problems = list[dict[str, str]]
 
@@ -25,7 +23,7 @@ _RELEASE_SECONDS = 0.05
 _kept_until_exit: list[object] = []
 
 
-def build(request: dict[str, Any]) -> tuple[str, Problems]:
+def build(request: dict[str, Any], *, releases_weights: bool = True) -> tuple[str, Problems]:
     """The stage that was reached, and what went wrong there."""
     library = trt.library(request["library"])
     library.verbose = request["verbose"]
@@ -47,6 +45,7 @@ def build(request: dict[str, Any]) -> tuple[str, Problems]:
         return "parser", [
             {"node": "", "text": f"The value of input {name} {why}."} for name in steering
         ]
+    library.take_channels_last(network, request.get("channels_last", ()))
     config = library.create_config(builder, request["target_gpu"], tf32=request["tf32"])
     for ranges in request["profiles"]:
         profile = builder.create_optimization_profile()
@@ -54,10 +53,11 @@ def build(request: dict[str, Any]) -> tuple[str, Problems]:
             profile.set_shape(name, low, opt, high)
         config.add_optimization_profile(profile)
     library.take_errors()
-    # The mappings must outlive that thread, or their addresses could come to hold other data.
-    _kept_until_exit.extend([builder, network, parser])
-    weights = os.path.dirname(request["graph"])
-    threading.Thread(target=_release_weights, args=[weights], daemon=True).start()
+    if releases_weights:
+        # The mappings must outlive that thread, or their addresses could come to hold other data.
+        _kept_until_exit.extend([builder, network, parser])
+        weights = os.path.dirname(request["graph"])
+        threading.Thread(target=_release_weights, args=[weights], daemon=True).start()
     try:
         with open(request["plan"], "wb") as plan:
             is_built = _build_into(plan, library, builder, network, config)
@@ -115,19 +115,8 @@ def _logged(library: trt.Library) -> Problems:
     return [{"node": "", "text": error} for error in errors]
 
 
-def _exit_with_parent() -> None:
-    """The parent holds our standard input open for as long as it lives."""
-    # Not through sys.stdin, whose lock Python's own shutdown would wait for.
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main() -> None:
-    # Ctrl-C is the parent's to answer. A core dump would be as large as the weights.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    request = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    request = process.own_request()
     if request["device"]:
         from bridge.runtime import cuda
 

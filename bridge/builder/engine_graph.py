@@ -9,9 +9,10 @@ import graph_fixes
 from bridge.fix.passes import apply, target_for, unskipped
 from bridge.options import Options
 from bridge.report import PassRecord
-from bridge.shapes import Profile, Sizes
+from bridge.shapes import Profile
 from bridge.signature import Signature
 from graph_fixes import Model, Pass, Target, query
+from graph_fixes.padded.buckets import write_sizes
 from graph_fixes.passes.engine import ENGINE_PASSES
 from graph_fixes.passes.tidy.fold_constants import fold_constants
 
@@ -45,7 +46,7 @@ def engine_graph(
     if has_loop(source):
         source = graph_fixes.clone(source)
         if len(profiles) == len(pinned_shapes) == 1:
-            _write_sizes(source, profiles[0].opt)
+            write_sizes(source, target)
         apply(source, target, [fold_constants])
     model, passes = graph_fixes.clone(source), unskipped([*first, *ENGINE_PASSES], options)
     return EngineGraph(model, profiles, source, target, passes, apply(model, target, passes))
@@ -62,13 +63,3 @@ def records_of(graphs: Sequence[EngineGraph]) -> list[PassRecord]:
 def has_loop(model: Model) -> bool:
     """A pinned profile of such a graph is a CUDA graph only with its sizes written in."""
     return any(node.op in query.LOOPS for node in model.graph.nodes)
-
-
-def _write_sizes(model: Model, sizes: Sizes) -> None:
-    pinned = Target({name: (size, size) for name, size in sizes.items()})
-    for graph in model.graphs():
-        for tensor in graph.tensors().values():
-            if tensor.shape is not None and not query.is_static(tensor.shape):
-                values = map(pinned.upper_bound, tensor.shape)
-                pairs = zip(tensor.shape, values, strict=True)
-                tensor.shape = [dim if value is None else value for dim, value in pairs]

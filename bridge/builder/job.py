@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bridge import trt
+from bridge.builder import process
 from bridge.builder.engine_graph import EngineGraph
 from bridge.builder.parser_copy import write_parser_copy
 from bridge.errors import BuildError, Place, summary
 from bridge.options import Options
 from bridge.runtime import PlanFile
 from bridge.signature import Signature
-from graph_fixes import Origin
+from graph_fixes import Origin, Target
 from graph_fixes.quirks import Fault
 
 # The parser wraps its reason in the node's index, name and operator, and its own source position.
 _PARSER_PREAMBLE = re.compile(r"^.*?\(\w+\): \w+: ")
 _WHOLE_LOG = "Options(verbose=True) shows TensorRT's whole log."
+
+
+def settings(options: Options, target: Target) -> dict[str, Any]:
+    """The part of a child's request that is the same for every plan."""
+    return {
+        "library": trt.choose(options.library),
+        "target_gpu": options.target_gpu,
+        "plugins": [os.path.abspath(os.path.expanduser(path)) for path in options.plugins],
+        "tf32": target.quirks.has(Fault.ALWAYS_TF32),
+        "device": options.device or 0,
+        "verbose": options.verbose,
+    }
 
 
 class BuildJob:
@@ -53,20 +64,15 @@ class BuildJob:
         self._timeout = options.build_timeout
         self._process: subprocess.Popen[bytes] | None = None
         request = {
-            "library": library.name,
+            **settings(options, graph.target),
             "graph": str(self._parser_copy.absolute()),
             "plan": str(plan.absolute()),
             "outcome": str(self._outcome.absolute()),
             "profiles": [signature.input_ranges(profile) for profile in graph.profiles],
-            "target_gpu": options.target_gpu,
-            "plugins": [os.path.abspath(os.path.expanduser(path)) for path in options.plugins],
-            "tf32": graph.target.quirks.has(Fault.ALWAYS_TF32),
-            "device": options.device or 0,
-            "verbose": options.verbose,
         }
         try:
             self._origins = write_parser_copy(graph.model, self._parser_copy, stored)
-            self._start(request)
+            self._process = process.start("bridge.builder.child", request, self._log)
         except BaseException as error:
             self.__exit__()
             if isinstance(error, OSError):
@@ -98,28 +104,10 @@ class BuildJob:
 
     def __exit__(self, *_: object) -> None:
         if self._process is not None:
-            with self._process:
-                self._process.kill()
+            process.stop(self._process)
         new_weights = self._parser_copy.with_name(f"{self._parser_copy.name}.data")
         for path in (self._parser_copy, new_weights, self._outcome, self._log):
             path.unlink(missing_ok=True)
-
-    def _start(self, request: Mapping[str, Any]) -> None:
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "bridge.builder.child"],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=None if request["verbose"] else log,
-                stderr=None if request["verbose"] else log,
-                cwd=self._parser_copy.parent,
-                env={**os.environ, "PYTHONPATH": search_path},
-            )
-        assert self._process.stdin is not None
-        # A child that has died already is reported by `result`.
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(f"{json.dumps(request)}\n".encode())
 
     def _crash(self, status: int) -> BuildError:
         how = (

@@ -13,6 +13,7 @@ from bridge.bundle.integrity import COPY_AGAIN, Checksum, require_relative
 from bridge.errors import BundleError, summary
 from bridge.options import Tolerance
 from bridge.runtime import PlanFile
+from bridge.runtime.bucket_files import Buckets
 from bridge.shapes import Profile
 from bridge.signature import Signature
 
@@ -67,6 +68,7 @@ class Manifest:
     files: Mapping[str, Checksum] = field(default_factory=dict)
     # Shared libraries in the bundle, to load before its plans.
     plugins: tuple[str, ...] = ()
+    buckets: Buckets | None = None
 
     def write(self, folder: Path) -> None:
         profiles = [dict(profile.ranges) for profile in self.profiles]
@@ -88,6 +90,8 @@ class Manifest:
                     "Upgrade onnx-bridge, or build the bundle again with this release.",
                 )
             plans = [plan["file"] for plan in data["plans"]]
+            buckets = data.get("buckets") or {"plans": [], "weights": {}}
+            plans += [each["file"] for each in (*buckets["plans"], *buckets["weights"].values())]
             for name in [*data["files"], *plans]:
                 require_relative(folder, name, MANIFEST_FILE)
             if data.pop("sha256") != _digest(data):
@@ -127,11 +131,14 @@ class Manifest:
             tuple(Verification(**entry) for entry in data["verified"]),
             {name: Checksum(**checksum) for name, checksum in data["files"].items()},
             tuple(data.get("plugins", ())),
+            Buckets.from_json(data["buckets"]) if data.get("buckets") else None,
         )
 
     def is_plan(self, name: str) -> bool:
         """Whether a file is a plan, or belongs to one as its compiled kernels do."""
-        return any(name == plan.file or name.startswith(f"{plan.file}.") for plan in self.plans)
+        files = [plan.file for plan in self.plans]
+        files += [plan.file for plan in self.buckets.plans] if self.buckets else []
+        return any(name == file or name.startswith(f"{file}.") for file in files)
 
 
 def _digest(data: Mapping[str, Any]) -> str:

@@ -81,8 +81,12 @@ def open_engine(
     *,
     device: int = 0,
     max_cuda_graphs: int = Options.max_cuda_graphs,
+    caches_kernels: bool = True,
 ) -> Engine:
-    """As `load`, for files that were just written or checked. Needs the graph and plans alone."""
+    """As `load`, for files that were just written or checked. Needs the graph and plans alone.
+
+    A bundle that is still being made will hold its kernels itself, and needs none in the cache.
+    """
     runner: Backend
     if backend == "onnxruntime":
         runner = OnnxRuntimeBackend(
@@ -99,6 +103,8 @@ def open_engine(
                 device=device,
                 max_graphs=max_cuda_graphs,
                 checked_files=manifest.files,
+                buckets=manifest.buckets,
+                caches_kernels=caches_kernels,
             )
         except BundleError as error:
             raise machine.refusal(folder, manifest, device, error) from error

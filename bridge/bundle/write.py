@@ -27,6 +27,8 @@ from bridge.bundle.manifest import (
 )
 from bridge.errors import BundleError, summary
 from bridge.report import FAILED, NOT_RUN, PASSED, Report
+from bridge.report.records import ON_THE_GPU
+from bridge.runtime import bucket_files
 
 if TYPE_CHECKING:
     from bridge.verify.cases import Case
@@ -75,7 +77,7 @@ def verifications(manifest: Manifest, report: Report) -> tuple[Verification, ...
         status = next(status for status in (FAILED, PASSED, NOT_RUN) if status in statuses)
         if status == NOT_RUN:
             device = library = None
-        elif stage == "engine":
+        elif stage in ON_THE_GPU:
             device, library = report.gpu, f"{manifest.plans[0].library} {manifest.plans[0].version}"
         else:
             device, library = (
@@ -147,7 +149,13 @@ def _own_names(folder: Path) -> set[str]:
     except BundleError:
         plans = {path.name for path in folder.glob("*.plan*")}
         is_bundle = plans and all((folder / n).exists() for n in _IN_EVERY_BUNDLE - {MANIFEST_FILE})
-        usual = {*_IN_EVERY_BUNDLE, f"{GRAPH_FILE}.data", REFERENCE_FILE, *plans}
+        usual = {
+            *_IN_EVERY_BUNDLE,
+            f"{GRAPH_FILE}.data",
+            REFERENCE_FILE,
+            bucket_files.FOLDER,
+            *plans,
+        }
         return own | usual if is_bundle else own
     tops = {PurePosixPath(name).parts[0] for name in listed}
     inside = (path for top in tops for path in (folder / top).rglob("*") if path.is_file())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from bridge import bundle
 from bridge.bundle.reference import sampled
 from bridge.errors import RunError
 from bridge.report import FAILED, Check
+from bridge.runtime import Engine
 from bridge.verify.cases import Case, Run, attempt, judge
+from bridge.verify.padded_runs import NAN, in_bucket
 from bridge.verify.ties import NearTies
 
 # A repeated shape runs other kernels, and from its third call on as a CUDA graph.
@@ -25,8 +28,24 @@ def check_cases(folder: Path, manifest: bundle.Manifest, stage: str, run: Run) -
     for index in range(len(manifest.cases)):
         calls = _ENGINE_CALLS if stage == "engine" else 1
         repeats = [check_case(folder, manifest, index, stage, run) for _ in range(calls)]
-        checks.append(max(repeats, key=lambda check: (check.status == FAILED, check.share or 0)))
+        checks.append(max(repeats, key=_badness))
     return checks
+
+
+def check_buckets(folder: Path, manifest: bundle.Manifest, engine: Engine) -> list[Check]:
+    """Each bucket on the largest case that it holds, with NaN in its padding."""
+    checks: dict[int, Check] = {}
+    for index, bucket in enumerate(manifest.buckets.plans if manifest.buckets else ()):
+        fitting = [i for i, case in enumerate(manifest.cases) if bucket.holds(case.sizes)]
+        if fitting:
+            case = max(fitting, key=lambda i: math.prod(manifest.cases[i].sizes.values()))
+            found = check_case(folder, manifest, case, "buckets", in_bucket(engine, index, NAN))
+            checks[case] = max(checks.get(case, found), found, key=_badness)
+    return list(checks.values())
+
+
+def _badness(check: Check) -> tuple[bool, float]:
+    return check.status == FAILED, check.share or 0.0
 
 
 def check_case(folder: Path, manifest: bundle.Manifest, index: int, stage: str, run: Run) -> Check:

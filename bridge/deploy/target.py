@@ -10,12 +10,14 @@ from bridge import bundle, cache, shapes, trt
 from bridge.bundle import machine
 from bridge.bundle.read import BundlePath
 from bridge.bundle.write import copy_files, verifications, writing
-from bridge.deploy.checks import check_cases
+from bridge.deploy.checks import check_buckets, check_cases
 from bridge.errors import BundleError, RunError, VerificationError
 from bridge.options import BACKENDS, Options, require_choice
 from bridge.report import FAILED, NOT_RUN, Check, Report
+from bridge.report.records import ON_THE_GPU
 from bridge.runtime import cuda
 from bridge.verify.graph_runner import lacks_kernel
+from bridge.verify.padded_runs import without_buckets
 
 _NO_CASES = "the bundle holds no reference cases"
 
@@ -27,7 +29,7 @@ def verify_bundle(
 
     Returns a report of this machine's checks, or raises VerificationError. With no GPU the graph
     is checked and the engine is recorded as not run, so ask `report.passed("engine")`.
-    The bundle is only read, unless `record` asks to note the result in it.
+    The bundle is only read, unless `record` asks to keep the result and the kernels in it.
     """
     require_choice("backend", backend, BACKENDS)
     folder = bundle.locate(path)
@@ -39,11 +41,12 @@ def verify_bundle(
         )
     if backend == "tensorrt":
         machine.require_libraries(folder, manifest)
-    found = _check(folder, manifest, report, backend, device)
-    if record:
-        with cache.Workspace() as copy, writing(copy):
-            copy_files(folder, manifest.files, copy)
-            _publish(copy, manifest, report, found, _as_path(path))
+    if not record:
+        return _check(folder, manifest, report, backend, device)
+    with cache.Workspace() as copy, writing(copy):
+        copy_files(folder, manifest.files, copy)
+        found = _check(copy, manifest, report, backend, device, keep_kernels=True)
+        _publish(copy, manifest, report, found, _as_path(path))
     return found
 
 
@@ -55,8 +58,7 @@ def rebuild_bundle(
     The bundle is replaced, or written to `output_dir`, only if no check fails. Its old plans may
     be damaged or missing. Returns a report of this machine's checks.
     """
-    from bridge.builder.plans import building
-    from graph_fixes import PASSES
+    from bridge.deploy.plans import make_plans
 
     options = options or Options()
     device = options.device or 0
@@ -72,24 +74,18 @@ def rebuild_bundle(
         copy_files(
             folder, [name for name in manifest.files if not _is_made_anew(name, manifest)], copy
         )
-        graph = copy / bundle.GRAPH_FILE
         options = replace(options, skip_passes=(*manifest.skip_passes, *options.skip_passes))
-        # The graph was mended for the release that built it, and this one may have other faults.
-        first = [step for step in PASSES if step.fault]
-        signature, profiles = manifest.signature, manifest.profiles
-        with building(graph, copy, signature, profiles, options, first) as finished:
-            plans = finished()
+        manifest = make_plans(copy, manifest, report, options)
         seconds = time.perf_counter() - start
         # What was shown about the old plans says nothing about these.
         manifest = replace(
             manifest,
-            plans=plans,
             plugins=bundle.keep_plugins(plugins, copy),
             target_gpu=bundle.gpu_target(library.name, options.target_gpu, device),
             tolerance=options.tolerance or manifest.tolerance,
-            verified=tuple(entry for entry in manifest.verified if entry.stage != "engine"),
+            verified=tuple(entry for entry in manifest.verified if entry.stage not in ON_THE_GPU),
         )
-        report.checks = [check for check in report.checks if check.stage != "engine"]
+        report.checks = [check for check in report.checks if check.stage not in ON_THE_GPU]
         report.gpu = None
         report.notes = list(dict.fromkeys([*report.notes, *trt.cautions(options)]))
         found = _check(copy, manifest, report, "tensorrt", device, keep_kernels=True)
@@ -116,10 +112,14 @@ def _check(
     has_gpu = backend == "tensorrt" and cuda.device_count() > 0
     stage, runs_on = ("engine", "tensorrt") if has_gpu else ("graph", "onnxruntime")
     try:
-        with bundle.open_engine(folder, manifest, report, runs_on, device=device) as engine:
-            found.checks = check_cases(folder, manifest, stage, engine.run)
+        with bundle.open_engine(
+            folder, manifest, report, runs_on, device=device, caches_kernels=not keep_kernels
+        ) as engine:
+            run = without_buckets(engine) if has_gpu and manifest.buckets else engine.run
+            found.checks = check_cases(folder, manifest, stage, run)
+            found.checks += check_buckets(folder, manifest, engine) if has_gpu else []
             if has_gpu and keep_kernels:
-                engine.backend.save_kernels(folder)
+                engine.on_gpu.save_kernels(folder)
     except RunError as error:
         if not lacks_kernel(error):
             raise
@@ -140,13 +140,15 @@ def _raise_failure(report: Report) -> None:
     failed = next((check for check in report.checks if check.status == FAILED), None)
     if failed is None:
         return
-    what = f"On {report.gpu} the engine" if failed.stage == "engine" else "On onnxruntime the graph"
+    what = (
+        f"On {report.gpu} the engine" if failed.stage in ON_THE_GPU else "On onnxruntime the graph"
+    )
     error = VerificationError(
         f"{what} differs from {report.reference} at {shapes.describe(failed.sizes)}. {failed.note}",
         "Do not serve it here. `onnx-bridge compare BUNDLE --per-layer` finds where the engine "
         "leaves its graph; a wider precision or another TensorRT release may mend it.",
     )
-    error.stage = "engine" if failed.stage == "engine" else "export"
+    error.stage = "engine" if failed.stage in ON_THE_GPU else "export"
     raise error
 
 
@@ -155,8 +157,8 @@ def _publish(
 ) -> None:
     """The manifest lists every machine's checks. The report shows the latest of the engine."""
     if found.passed("engine") or not any(check.stage == "engine" for check in report.checks):
-        earlier = [check for check in report.checks if check.stage != "engine"]
-        latest = [check for check in found.checks if check.stage == "engine"]
+        earlier = [check for check in report.checks if check.stage not in ON_THE_GPU]
+        latest = [check for check in found.checks if check.stage in ON_THE_GPU]
         report = replace(report, gpu=found.gpu, checks=[*earlier, *latest])
     verified = tuple(dict.fromkeys([*manifest.verified, *verifications(manifest, found)]))
     bundle.seal(copy, replace(manifest, verified=verified), report)

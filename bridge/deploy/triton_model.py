@@ -25,7 +25,7 @@ class TritonPythonModel:
         self.is_batched = json.loads(args["model_config"]).get("max_batch_size", 0) > 0
         device = int(args.get("model_instance_device_id", 0))
         self.engine = bridge.load(Path(__file__).with_name("bundle"), RUNTIME, device=device)
-        if RUNTIME == "tensorrt" and self.engine.backend.gpu is None:
+        if RUNTIME == "tensorrt" and self.engine.on_gpu.gpu is None:
             raise pb_utils.TritonModelException(
                 "There is no GPU. `onnx-bridge triton --runtime onnxruntime` serves on a CPU."
             )

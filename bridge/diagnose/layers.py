@@ -36,7 +36,7 @@ class ResidentCall:
     """An engine on inputs and outputs that stay on the GPU, as a torch caller's do."""
 
     def __init__(self, engine: Engine, profile: int, inputs: Sequence[np.ndarray]) -> None:
-        work = engine.backend.prepare(profile, [array.shape for array in inputs])
+        work = engine.on_gpu.prepare(profile, [array.shape for array in inputs])
         self._plan = plan = work.plan
         with plan.gpu as gpu:
             self._stream = stream = cuda.Stream(gpu)

@@ -192,4 +192,5 @@ def _latency(call: Callable[[], object], seconds: float) -> Latency:
 
 
 def _device_name(engine: Engine) -> str:
-    return engine.backend.gpu.name if engine.backend.name == TENSORRT else "onnxruntime (CPU)"
+    gpu = engine.on_gpu.gpu if engine.backend.name == TENSORRT else None
+    return gpu.name if gpu else "onnxruntime (CPU)"

@@ -77,7 +77,7 @@ def export_causal_lm(
         make_inputs=examples,
         precision=precision,
         # The engine's own CUDA graphs would each hold a copy of the cache.
-        options=dataclasses.replace(options or Options(), max_cuda_graphs=0),
+        options=dataclasses.replace(options or Options(), max_cuda_graphs=0, buckets=False),
     )
     lm = CausalLM(engine, model.generation_config)
     if destination is not None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from bridge import bundle, cache, trt
 from bridge import precision as precisions
+from bridge.builder.buckets.choice import require_known_sizes
 from bridge.errors import UsageError
 from bridge.export import Request, export
 from bridge.export.collector import collector_paused
@@ -21,7 +22,7 @@ from bridge.pipeline import choice
 from bridge.pipeline.attempt import Attempts
 from bridge.pipeline.evidence import Evidence
 from bridge.pipeline.reuse import Entry
-from bridge.report import Report
+from bridge.report import Report, Side
 from bridge.report.progress import Stages
 from bridge.runtime import Engine
 from bridge.verify import Verifier
@@ -89,11 +90,14 @@ def _convert(
     passes = chosen_passes(options)
     with stages("export", "exporting to ONNX"):
         exported = export(model, request)
+    require_known_sizes(options, exported.profiles)
     if options.device is None:
         options = replace(options, device=exported.device)
 
     report = Report(exported.name, exported.reference_name, notes=exported.notes)
     report.seconds = stages.seconds
+    report.sides = [Side(side.condition, list(side.origins)) for side in exported.sides]
+    report.unserved = [each.condition for each in exported.signature.rejections]
     report.notes += trt.cautions(options)
     verifier = Verifier(exported, make_inputs, options.tolerance)
 
@@ -110,7 +114,7 @@ def _convert(
         best = choice.best(attempts, precision)
 
     with stages("bundle", "writing the bundle"):
-        best.engine.backend.save_kernels(best.workspace.path)
+        best.engine.on_gpu.save_kernels(best.workspace.path)
         bundle.finish(best.workspace.path, best.manifest, best.engine.report, verifier.cases)
     return best.workspace, best.engine
 

@@ -19,6 +19,7 @@ from bridge.errors import VerificationError
 from bridge.export import Exported
 from bridge.fix import Fixed
 from bridge.options import Options, Tolerance
+from bridge.pipeline.bucketing import Bucketing
 from bridge.pipeline.evidence import Evidence
 from bridge.precision import Kept
 from bridge.report import Report
@@ -86,8 +87,11 @@ class Attempts:
                 if _is_large(folder):
                     gc.collect()  # A graph is a cycle, and the converted one holds its weights.
             self.evidence.final = final
+            graph, profiles = folder / bundle.GRAPH_FILE, self.exported.profiles
+            bucketing = Bucketing(graph, final, self.fixed.signature, profiles, self.options)
+            on_failure.enter_context(bucketing)
             manifest, engine, graphs = self._build(
-                folder, final, tolerance, lambda: self._require_range(precision, kept)
+                folder, final, bucketing, tolerance, lambda: self._require_range(precision, kept)
             )
             on_failure.callback(engine.close)
             engine.report = replace(
@@ -108,11 +112,20 @@ class Attempts:
                     was_converted=precision in precisions.HALF,
                 )
                 manifest = replace(manifest, tolerance=held_to)
+            with self.stages("buckets", "building and checking the buckets"), bucketing:
+                verifier = self.verifier if self.options.verify else None
+                buckets = bucketing.finish(engine, verifier, manifest.tolerance or tolerance)
+            manifest = replace(manifest, buckets=buckets)
             on_failure.pop_all()
         return Candidate(workspace, manifest, engine)
 
     def _build(
-        self, folder: Path, final: Model, tolerance: Tolerance, require_range: Callable[[], None]
+        self,
+        folder: Path,
+        final: Model,
+        bucketing: Bucketing,
+        tolerance: Tolerance,
+        require_range: Callable[[], None],
     ) -> tuple[bundle.Manifest, Engine, Sequence[EngineGraph]]:
         """Ranges are measured and the graph is checked meanwhile, which needs the CPU alone."""
         options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
@@ -132,9 +145,14 @@ class Attempts:
             whole = replace(manifest, plans=plans)
             limit = options.max_cuda_graphs
             engine = bundle.open_engine(
-                folder, whole, self.report, device=device, max_cuda_graphs=limit
+                folder,
+                whole,
+                self.report,
+                device=device,
+                max_cuda_graphs=limit,
+                caches_kernels=False,
             )
-            engine.backend.compile_kernels()
+            engine.on_gpu.compile_kernels()
             return whole, engine
 
         if is_large := _is_large(folder):
@@ -144,6 +162,8 @@ class Attempts:
             building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans,
         ):
             opening.start(plans, opened)
+            with self.stages("buckets", "choosing the buckets"):
+                bucketing.start()
             self.on_building()
             require_range()
             if is_large:
@@ -155,6 +175,9 @@ class Attempts:
                     self.verifier.check_graph(
                         fixed.model, signature, fixed.target, self.passes, self.report
                     )
+            if options.verify:
+                with self.stages("verify", "checking the padding on onnxruntime"):
+                    bucketing.check_graph(self.verifier, tolerance)
             with self.stages("build", "building the TensorRT engine"):
                 return (*opening.result(), plans.graphs)
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from graph_fixes import Origin
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+ON_THE_GPU = ("engine", "buckets")
 
 
 @dataclass(frozen=True)
 class Check:
     # "graph": after the passes, on onnxruntime. "precision": the converted graph there, with
-    # every value rounded to its type. "engine": the plan on the GPU.
+    # every value rounded to its type. "engine": the plan on the GPU. "padding" and "buckets":
+    # a bucket with NaN and with huge values in its padding, on onnxruntime and on the GPU.
     stage: str
     sizes: dict[str, int]
     status: str

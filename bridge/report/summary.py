@@ -38,6 +38,8 @@ class Report:
     random_inputs: bool = False
     # How many times the usual tolerance the engine is held to.
     widened: float = 1.0
+    # Conditions on the sizes under which the model itself raises, and so a call does.
+    unserved: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **asdict(self)}
@@ -70,6 +72,7 @@ class Report:
             data.get("rejected", _rejected_in(data["checks"])),
             data.get("random_inputs", any("use random inputs" in note for note in data["notes"])),
             data.get("widened", 1.0),
+            data.get("unserved", []),
         )
 
     def passed(self, stage: str) -> bool:
@@ -93,6 +96,12 @@ class Report:
             where += ", on random inputs only"
         if self.widened > 1 and stage == "engine":
             where += f", with a tolerance {self.widened:g} times as wide as usual"
+        if self.unserved:
+            cases = ", or where ".join(self.unserved)
+            return (
+                f"Part of the range is not served: {self.reference} raises where {cases}. At the "
+                f"other sizes checked, the {subject} agrees with it{where}.{rest}"
+            )
         if self.rejected:
             return (
                 f"Part of the range is not verified: {self._rejection()}. At the other sizes "

@@ -9,6 +9,8 @@ from cuda.bindings import driver
 from bridge.runtime import cuda
 from bridge.runtime.plan import Context
 
+_CAPTURE_TRIES = 8
+
 
 class BoundCall:
     """The first launch is a plain one, after which it is captured; later ones replay that.
@@ -36,6 +38,16 @@ class BoundCall:
                 stream = torch.cuda.current_stream(gpu.index).cuda_stream
             self.enqueue(stream)
 
+    def make_ready(self, *, with_graph: bool) -> None:
+        """Run once and capture now, so that no later launch has anything left to prepare."""
+        self._is_first = False
+        self._context.enqueue(self._own_stream.handle)
+        cuda.check(driver.cuStreamSynchronize(self._own_stream.handle))
+        # Another thread spoils a capture by waiting for the whole GPU.
+        for _ in range(_CAPTURE_TRIES if with_graph else 0):
+            if self.graph is None and self._context.can_capture(self._own_stream.handle):
+                self._capture()
+
     def enqueue(self, stream: int) -> None:
         """As `launch`, for a thread that has made the GPU current."""
         if self.graph is not None:
@@ -51,7 +63,7 @@ class BoundCall:
     def _capture(self) -> None:
         native, plan = self._context.native, self._context.plan
         with plan.library.lock:
-            if plan.library.can_capture(native, self._own_stream.handle):
+            if self._context.can_capture(self._own_stream.handle):
                 self.graph = cuda.capture(plan.gpu, self._own_stream, native.execute_async_v3)
             # Loops and conditionals cannot be captured; TensorRT's complaint is then no error.
             plan.library.take_errors()

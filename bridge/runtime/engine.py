@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
 from bridge.errors import CallError, RunError
 from bridge.report import Report
 from bridge.runtime import arrays
-from bridge.shapes import Profile
+from bridge.runtime.work import CLOSED
+from bridge.shapes import Profile, Sizes
 from bridge.signature import Signature
+
+if TYPE_CHECKING:
+    from bridge.runtime.bucket_files import Buckets
+    from bridge.runtime.tensorrt_backend import TensorRTBackend
 
 Shape = tuple[int, ...]
 
@@ -30,7 +35,7 @@ class Backend(Protocol):
     def device(self) -> int | None:
         """The GPU whose torch tensors `run_on_gpu` takes; None for a backend on the host."""
 
-    def prepare(self, profile: int, shapes: Sequence[Shape]) -> Any:
+    def route(self, profile: int, sizes: Sizes, shapes: Sequence[Shape]) -> Any:
         """Whatever can be worked out once for these input shapes."""
 
     def run(self, prepared: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
@@ -64,7 +69,7 @@ class Engine:
         self.report = report
         # The bundle's folder.
         self.path = path
-        self.backend: Any = backend
+        self.backend = backend
         self._routes: dict[tuple[Any, ...], _Route] = {}
         self._is_closed = False
         self._nest = signature.result.builder({s.name: i for i, s in enumerate(signature.outputs)})
@@ -79,6 +84,11 @@ class Engine:
         self._flat_count = (
             len(names) if is_flat and signature.positional[: len(names)] == names else -1
         )
+
+    @property
+    def on_gpu(self) -> TensorRTBackend:
+        """The backend, for what only TensorRT's does."""
+        return cast("TensorRTBackend", self.backend)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs
@@ -103,7 +113,7 @@ class Engine:
                 inputs = [
                     v.to(route.device) if i in route.uploads else v for i, v in enumerate(inputs)
                 ]
-            outputs = self.backend.run_on_gpu(route.prepared, inputs)
+            outputs = self.on_gpu.run_on_gpu(route.prepared, inputs)
         else:
             outputs = self.backend.run(route.prepared, [arrays.to_numpy(value) for value in inputs])
             if route.device is not None:
@@ -115,13 +125,18 @@ class Engine:
 
         Both lists are flat, in the graph's types. See docs/running.md.
         """
-        route = self._route(inputs)
+        route = self._route(inputs, is_exact=True)
         if not route.stays_on_gpu or route.uploads or self._converts_inputs:
             raise CallError(
                 "bind() needs the TensorRT backend, "
                 "and torch tensors on its GPU in the graph's types."
             )
-        return self.backend.bind(route.prepared, inputs, outputs)
+        return self.on_gpu.bind(route.prepared, inputs, outputs)
+
+    def use_buckets(self, folder: Path, buckets: Buckets | None) -> None:
+        """For a conversion, whose buckets are built after the engine."""
+        self._routes.clear()
+        self.on_gpu.use_buckets(folder, buckets)
 
     def close(self) -> None:
         """Free the GPU memory now. Calls after this raise an error."""
@@ -142,9 +157,9 @@ class Engine:
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
 
-    def _route(self, inputs: Sequence[Any]) -> _Route:
+    def _route(self, inputs: Sequence[Any], *, is_exact: bool = False) -> _Route:
         if self._is_closed:
-            raise RunError("The engine is closed.", "Load the bundle again with bridge.load.")
+            raise RunError(*CLOSED)
         specs = self.signature.inputs
         if len(inputs) != len(specs):
             raise CallError(f"The engine takes {len(specs)} tensors, not {len(inputs)}.")
@@ -163,7 +178,8 @@ class Engine:
                     "Inputs keep the model's own types, whatever the engine's precision.",
                 )
         shapes = [tuple(value.shape) for value in inputs]
-        profile = self.signature.choose_profile(self.signature.sizes(shapes), self.profiles)
+        sizes = self.signature.sizes(shapes)
+        profile = self.signature.choose_profile(sizes, self.profiles)
         device, uploads = self._placement(inputs)
         stays_on_gpu = (
             device is not None and device.type == "cuda" and self.backend.device is not None
@@ -177,7 +193,11 @@ class Engine:
             (*shape, 2) if spec.dtype.startswith("complex") else shape
             for spec, shape in zip(specs, shapes, strict=True)
         ]
-        return _Route(self.backend.prepare(profile, graph_shapes), device, stays_on_gpu, uploads)
+        if is_exact and stays_on_gpu:
+            prepared = self.on_gpu.prepare(profile, graph_shapes)
+        else:
+            prepared = self.backend.route(profile, sizes, graph_shapes)
+        return _Route(prepared, device, stays_on_gpu, uploads)
 
     def _placement(self, inputs: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
         """The one device of the inputs (None for NumPy), and which inputs may stay behind."""

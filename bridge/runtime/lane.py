@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cuda.bindings import driver
 
@@ -63,7 +63,11 @@ class Lane:
     """Its contexts share one scratch buffer, so its work runs strictly in order."""
 
     def __init__(
-        self, gpu: cuda.Device, scratch_size: int, max_graphs: int, first: Lane | None = None
+        self,
+        gpu: cuda.Device,
+        scratch_size: Callable[[], int],
+        max_graphs: int,
+        first: Lane | None = None,
     ) -> None:
         """Shapes with no graph run in the scratch memory of the engine's `first` lane."""
         self.own_stream = cuda.Stream(gpu)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ class OnnxRuntimeBackend:
         # In a float32 copy the inputs and outputs are float32 too.
         self._widened = {i.name for i in self._session.get_inputs() if i.type == "tensor(float)"}
 
-    def prepare(self, profile: int, shapes: Sequence[tuple[int, ...]]) -> None:
+    def route(
+        self, profile: int, sizes: Mapping[str, int], shapes: Sequence[tuple[int, ...]]
+    ) -> None:
         return None
 
     def run(self, prepared: None, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

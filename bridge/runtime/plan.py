@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bridge import trt
 from bridge.errors import BundleError, CallError, RunError
-from bridge.runtime import cuda
+from bridge.runtime import cuda, kernel_store
 from bridge.signature import Signature
 from bridge.trt.gpus import OutOfMemoryError
 
@@ -44,27 +44,39 @@ class PlanFile:
         return stored.read_bytes() if is_trusted and stored.exists() else b""
 
 
+@dataclass(frozen=True)
+class PlanBytes:
+    entry: PlanFile
+    plan: bytes
+    kernels: bytes
+
+    @classmethod
+    def read(cls, folder: Path, entry: PlanFile, checked_files: Container[str] | None) -> PlanBytes:
+        plan = (folder / entry.file).read_bytes()
+        return cls(entry, plan, entry.read_kernels(folder, checked_files))
+
+
 class Plan:
     def __init__(
-        self,
-        folder: Path,
-        entry: PlanFile,
-        signature: Signature,
-        gpu: cuda.Device,
-        checked_files: Container[str] | None = None,
+        self, stored: PlanBytes, signature: Signature, gpu: cuda.Device, *, caches: bool = False
     ) -> None:
+        """With `caches`, kernels that the bundle lacks for this GPU live in the user's cache."""
+        entry = stored.entry
         self.library = trt.library(entry.library)
         self.gpu = gpu
         with self.library.lock:
-            self.engine = self.library.runtime.deserialize_cuda_engine(
-                (folder / entry.file).read_bytes()
-            )
+            self.engine = self.library.runtime.deserialize_cuda_engine(stored.plan)
             if self.engine is None:
                 error = self.failure(f"load {entry.file} on {gpu.name}")
                 raise error if isinstance(error, OutOfMemoryError) else BundleError(error.cause)
         self.kernel_file = entry.kernel_file
-        self._kept_kernels = entry.read_kernels(folder, checked_files)
+        self._kept_kernels, self._cached_at = stored.kernels, None
+        self.lacks_kernels = False
         self.restore_kernels()
+        if self.lacks_kernels and caches:
+            self._cached_at = kernel_store.place_of(stored.plan, gpu.name)
+            self._kept_kernels = kernel_store.fetch(self._cached_at)
+            self.restore_kernels()
         self.detour = cuda.Detour(gpu)
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
@@ -76,22 +88,26 @@ class Plan:
             self._kept_kernels = self.kernel_cache.serialize()
         return self._kept_kernels
 
+    def cache_kernels(self) -> None:
+        if self.lacks_kernels and self._cached_at is not None:
+            kernel_store.put(self._cached_at, self.keep_kernels())
+
     def restore_kernels(self) -> None:
         """New contexts get a new kernel cache, with nothing that a failed one left behind."""
-        self.kernel_cache = self._cache_of(self._kept_kernels)
+        self.kernel_cache, is_filled = self._cache_of(self._kept_kernels)
+        self.lacks_kernels = self.kernel_cache is not None and not is_filled
 
     def copy_of_kernels(self, cache: Any) -> Any:
         with self.library.lock:
-            return None if cache is None else self._cache_of(cache.serialize())
+            return None if cache is None else self._cache_of(cache.serialize())[0]
 
-    def _cache_of(self, kernels: bytes) -> Any:
+    def _cache_of(self, kernels: bytes) -> tuple[Any, bool]:
         with self.library.lock:
             cache = self.library.create_kernel_cache(self.engine)
-            if cache is not None and kernels:
-                # Kernels for another GPU or driver are ignored, and compiled anew.
-                cache.deserialize(kernels)
-                self.library.take_errors()
-        return cache
+            # Kernels for another GPU or driver are refused, and compiled anew.
+            is_filled = cache is not None and bool(kernels) and cache.deserialize(kernels)
+            self.library.take_errors()
+        return cache, is_filled
 
     def failure(self, doing: str, kind: type[RunError] = TensorRTError) -> RunError:
         cause = " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
@@ -151,6 +167,17 @@ class Context:
         with self._lock:
             if not all(map(self.native.set_tensor_address, self._names, addresses)):
                 raise self.plan.failure("take the tensors")
+
+    def set_other_inputs(self, addresses: Mapping[str, int]) -> None:
+        """Those of a bucket's plan that are not the model's, as far as it has them."""
+        with self._lock:
+            own = [name for name in self.plan.engine if name in addresses]
+            if not all(self.native.set_tensor_address(name, addresses[name]) for name in own):
+                raise self.plan.failure("take the weights")
+
+    def can_capture(self, stream: int) -> bool:
+        with self._lock:
+            return self.plan.library.can_capture(self.native, stream)
 
     def enqueue(self, stream: int) -> None:
         with self._lock:

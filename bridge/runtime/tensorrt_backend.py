@@ -6,7 +6,9 @@ import math
 import queue
 import sys
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,14 @@ from cuda.bindings import driver
 from bridge.errors import CallError, RunError
 from bridge.runtime import arrays, cuda
 from bridge.runtime.bound import BoundCall
+from bridge.runtime.bucket_files import Buckets
+from bridge.runtime.buckets import LoadedBuckets
 from bridge.runtime.lane import Lane
-from bridge.runtime.plan import Context, Plan, PlanFile, Shape
-from bridge.runtime.work import Work
-from bridge.shapes import Profile
+from bridge.runtime.plan import Context, Plan, PlanBytes, PlanFile, Shape
+from bridge.runtime.range_plans import RangePlans
+from bridge.runtime.ready import ReadyCalls, ReadyWork, Slot
+from bridge.runtime.work import CLOSED, Work
+from bridge.shapes import Profile, Sizes
 from bridge.signature import Signature
 
 # Each lane has scratch memory of its own, and further callers wait for one.
@@ -41,6 +47,8 @@ class TensorRTBackend:
         device: int = 0,
         max_graphs: int = 16,
         checked_files: Container[str] | None = None,
+        buckets: Buckets | None = None,
+        caches_kernels: bool = False,
     ) -> None:
         self.device = device
         self.lanes: list[Lane] = []
@@ -57,24 +65,61 @@ class TensorRTBackend:
         self._idle: queue.SimpleQueue[Lane | None] = queue.SimpleQueue()
         self._growing = threading.Lock()
         self._is_closed = False
-        # Engine profile -> the plan that holds it, and its index there.
-        self._homes: dict[int, tuple[Plan, int]] = {}
+        self._itemsizes = (
+            [dtype.itemsize for dtype in self._input_types],
+            [dtype.itemsize for dtype in self._output_types],
+        )
+        self._entry, self._signature, self._caches = plans[0], signature, caches_kernels
+        self.buckets: LoadedBuckets | None = None
+        self._pinned: ReadyCalls | None = None
+        self._pins: dict[int, Slot] = {}
         # With no GPU the engine still exists, for its report; calling it is the error.
         self.gpu = cuda.device(device) if cuda.device_count() else None
+        stored = [PlanBytes.read(folder, entry, checked_files) for entry in plans if self.gpu]
+        self._plans = RangePlans(stored, partial(_loaded, signature, self.gpu, caches_kernels))
         if self.gpu is not None:
-            with self.gpu:
-                for entry in plans:
-                    plan = Plan(folder, entry, signature, self.gpu, checked_files)
-                    self._homes.update({p: (plan, own) for own, p in enumerate(entry.profiles)})
+            if buckets is None or not buckets.is_complete:
+                self._plans.homes()
+            self._ready_pins([index for index, each in enumerate(profiles) if each.volume == 1])
+            self.use_buckets(folder, buckets, checked_files)
 
     @property
     def graph_count(self) -> int:
         """How many CUDA graphs are held at the moment."""
-        return sum(r.call.graph is not None for lane in self.lanes for r in lane.replays.values())
+        calls = [replay.call for lane in self.lanes for replay in lane.replays.values()]
+        calls += [slot.call for ready in self._ready() for slot in ready.slots if slot.call]
+        return sum(call.graph is not None for call in calls)
+
+    def use_buckets(
+        self, folder: Path, buckets: Buckets | None, checked_files: Container[str] | None = None
+    ) -> None:
+        """In place of those that it has, before any call."""
+
+        def plan_of(file: str) -> Plan:
+            stored = PlanBytes.read(folder, replace(self._entry, file=file), checked_files)
+            return _loaded(self._signature, self.gpu, self._caches, stored)
+
+        self.buckets = None
+        if self.gpu is not None and buckets is not None:
+            with self.gpu:
+                self.buckets = LoadedBuckets(
+                    folder, buckets, plan_of, self._itemsizes, with_graphs=self._max_graphs > 0
+                )
+
+    def _ready_pins(self, pinned: Sequence[int]) -> None:
+        if self.gpu is not None and pinned and self._max_graphs:
+            homes = self._plans.homes()
+            self._pins = {index: Slot(*homes[index], self._opt_shapes[index]) for index in pinned}
+            with self.gpu:
+                self._pinned = ReadyCalls(list(self._pins.values()), self._itemsizes)
+
+    def _ready(self) -> list[ReadyCalls]:
+        return list(filter(None, [self._pinned, self.buckets.calls if self.buckets else None]))
 
     def compile_kernels(self) -> None:
         """Do now what TensorRT-RTX otherwise does in the first call on each profile."""
-        for plan, profile in self._homes.values():
+        homes = self._plans.homes().items()
+        for plan, profile in (home for index, home in homes if index not in self._pins):
             with plan.gpu as gpu:
                 stream, scratch = cuda.Stream(gpu), cuda.Buffer(gpu, plan.scratch_size)
                 Context(plan, profile, scratch, stream.handle, specialise=False)
@@ -82,7 +127,8 @@ class TensorRTBackend:
 
     def save_kernels(self, folder: Path) -> None:
         """Write the kernels compiled so far beside the plans, where loading looks for them."""
-        for plan in {plan for plan, _ in self._homes.values()}:
+        plans = {plan for plan, _ in self._plans.loaded.values()}
+        for plan in plans | {slot.plan for ready in self._ready() for slot in ready.slots}:
             if plan.kernel_cache is not None:
                 (folder / plan.kernel_file).write_bytes(plan.keep_kernels())
 
@@ -91,7 +137,17 @@ class TensorRTBackend:
         for lane in self.lanes:
             lane.forget_shapes()
 
+    def route(self, profile: int, sizes: Sizes, shapes: Sequence[Shape]) -> Work | ReadyWork:
+        """The quickest way to run these shapes: as pinned, in a bucket, or as they are."""
+        if (pin := self._pins.get(profile)) is not None and pin.call and self._pinned:
+            return self._pinned.prepare(pin, shapes, pin.outputs)
+        buckets = self.buckets
+        if buckets and pin is None and (index := buckets.first_holding(sizes)) is not None:
+            return buckets.prepare(index, sizes, shapes)
+        return self.prepare(profile, shapes)
+
     def prepare(self, profile: int, shapes: Sequence[Shape]) -> Work:
+        """To run these shapes as they are."""
         if self.gpu is None:
             raise RunError(
                 "This machine has no NVIDIA GPU, so the TensorRT engine cannot run here.",
@@ -100,22 +156,23 @@ class TensorRTBackend:
         sizes = (math.prod(s) * t.itemsize for s, t in zip(shapes, self._input_types, strict=True))
         itemsizes = tuple(dtype.itemsize for dtype in self._output_types)
         is_opt = list(shapes) == self._opt_shapes[profile]
-        return Work(*self._homes[profile], tuple(shapes), tuple(sizes), itemsizes, is_opt)
+        if (home := self._plans.homes().get(profile)) is None:
+            raise RunError(*CLOSED)
+        return Work(*home, tuple(shapes), tuple(sizes), itemsizes, is_opt)
 
-    def run(self, work: Work, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with work.plan.gpu:
+    def run(self, work: Work | ReadyWork, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with cuda.device(self.device):
             lane = self._borrow()
             try:
                 return self._run_from_host(lane, work, inputs)
             finally:
                 self._idle.put(lane)
 
-    def run_on_gpu(self, work: Work, inputs: Sequence[Any]) -> list[Any]:
+    def run_on_gpu(self, work: Work | ReadyWork, inputs: Sequence[Any]) -> list[Any]:
         """Queue the call on torch's current stream, and return without waiting for it."""
         torch = sys.modules["torch"]
         device, types = inputs[0].device, self._torch_types or self._find_torch_types()
-        # torch.cuda.current_stream() builds an object, which takes as long as all our copies.
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        stream = self._current_stream(self.device)
         inputs = [
             value
             if value.is_contiguous() and not value.data_ptr() % _ALIGNMENT and not value.is_neg()
@@ -130,10 +187,14 @@ class TensorRTBackend:
             ]
             return [output.data_ptr() for output in outputs]
 
-        with work.plan.gpu:
+        addresses = [value.data_ptr() for value in inputs]
+        with cuda.device(self.device):
+            if isinstance(work, ReadyWork):
+                work.calls.run(work, addresses, allocate, stream)
+                return outputs
             lane = self._borrow()
             try:
-                lane.run(work, [value.data_ptr() for value in inputs], allocate, stream)
+                lane.run(work, addresses, allocate, stream)
             finally:
                 self._idle.put(lane)
         return outputs
@@ -184,7 +245,10 @@ class TensorRTBackend:
                     lane.wait()
             lane = None
             self.lanes.clear()
-            self._homes.clear()
+            for ready in self._ready():
+                ready.close()
+            self.buckets, self._pinned, self._pins = None, None, {}
+            self._plans.close()
         self._idle.put(None)
 
     def _borrow(self) -> Lane:
@@ -194,17 +258,23 @@ class TensorRTBackend:
             lane = self._new_lane() or self._idle.get()
         if lane is None:
             self._idle.put(None)
-            raise RunError("The engine is closed.", "Load the bundle again with bridge.load.")
+            raise RunError(*CLOSED)
         return lane
 
     def _new_lane(self) -> Lane | None:
         with self._growing:
             if self._is_closed or self.gpu is None or len(self.lanes) >= _MOST_LANES:
                 return None
-            scratch_size = max(plan.scratch_size for plan, _ in self._homes.values())
             first = self.lanes[0] if self.lanes else None
-            self.lanes.append(Lane(self.gpu, scratch_size, self._max_graphs, first))
+            self.lanes.append(Lane(self.gpu, self._plans.scratch_size, self._max_graphs, first))
             return self.lanes[-1]
+
+    @cached_property
+    def _current_stream(self) -> Callable[[int], int]:
+        """torch's public function builds an object, which takes as long as all our copies."""
+        torch = sys.modules["torch"]
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
     def _find_torch_types(self) -> list[Any]:
         self._torch_types = [
@@ -213,7 +283,7 @@ class TensorRTBackend:
         return self._torch_types
 
     def _run_from_host(
-        self, lane: Lane, work: Work, inputs: Sequence[np.ndarray]
+        self, lane: Lane, work: Work | ReadyWork, inputs: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         stream = lane.own_stream.handle
         lane.follow(stream)
@@ -229,8 +299,17 @@ class TensorRTBackend:
             staged[:] = (lane.staging(i, a.nbytes) for i, a in enumerate(outputs, len(inputs)))
             return staged
 
-        lane.run(work, addresses, allocate, stream)
+        if isinstance(work, ReadyWork):
+            work.calls.run(work, addresses, allocate, stream)
+        else:
+            lane.run(work, addresses, allocate, stream)
         for array, address in zip(outputs, staged, strict=True):
             cuda.check(driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
         cuda.check(driver.cuStreamSynchronize(stream))
         return outputs
+
+
+def _loaded(signature: Signature, gpu: cuda.Device | None, caches: bool, stored: PlanBytes) -> Plan:
+    assert gpu is not None
+    with gpu:
+        return Plan(stored, signature, gpu, caches=caches)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from bridge.runtime.plan import Plan, Shape
 
+CLOSED = "The engine is closed.", "Load the bundle again with bridge.load."
 # Makes the caller's outputs, given their shapes, and returns their addresses.
 Allocate = Callable[[Sequence[Shape]], Sequence[int]]
 

@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from bridge.errors import UsageError, summary
@@ -107,6 +107,14 @@ class Library:
         return builder.create_network(
             1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
+
+    def take_channels_last(self, network: Any, names: Container[str]) -> None:
+        """These inputs come with axis 1 innermost, a multiple of 8 long."""
+        formats = self.api.TensorFormat
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            if tensor.name in names:
+                layout = formats.HWC if tensor.dtype == self.api.float32 else formats.HWC8
+                tensor.allowed_formats = 1 << int(layout)
 
     def create_config(self, builder: Any, target_gpu: str | None, *, tf32: bool = True) -> Any:
         config = builder.create_builder_config()

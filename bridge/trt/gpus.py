@@ -26,6 +26,7 @@ class Gpu:
     capability: tuple[int, int]
     # The major version, which follows from the driver's.
     newest_cuda: int
+    memory: int = 0
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -59,4 +60,5 @@ def describe(index: int) -> Gpu:
         )
     )
     name = check(driver.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
-    return Gpu(name, (major, minor), check(driver.cuDriverGetVersion()) // 1000)
+    newest_cuda = check(driver.cuDriverGetVersion()) // 1000
+    return Gpu(name, (major, minor), newest_cuda, check(driver.cuDeviceTotalMem(handle)))

@@ -22,20 +22,27 @@ from graph_fixes.pages import release_pages
 
 @contextlib.contextmanager
 def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> Iterator[Run]:
-    """Half-precision values are really rounded. If the graph fails to load, each run says why."""
+    """If the graph fails to load, each run says why."""
+    with contextlib.ExitStack() as stack:
+        try:
+            backend = stack.enter_context(backend_of(model, signature))
+        except RunError as error:
+            yield _failing(error)
+        else:
+            yield Engine(signature, profiles, backend, Report("")).run
+
+
+@contextlib.contextmanager
+def backend_of(model: Model, signature: Signature) -> Iterator[OnnxRuntimeBackend]:
+    """Half-precision values are really rounded."""
     if floats.float_types(model) & set(query.HALF_TYPES):
         model = graph_fixes.clone(model)
         floats.widen(model, rounding=True)
     with cache.Workspace() as folder:
         graph_fixes.save(model, folder / "model.onnx")
         release_pages(model)
-        try:
-            backend = OnnxRuntimeBackend(folder / "model.onnx", signature)
-        except RunError as error:
-            yield _failing(error)
-        else:
-            with Engine(signature, profiles, backend, Report("")) as engine:
-                yield engine.run
+        with contextlib.closing(OnnxRuntimeBackend(folder / "model.onnx", signature)) as backend:
+            yield backend
 
 
 def lacks_kernel(error: RunError | None) -> bool:

@@ -18,7 +18,7 @@ from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
 from bridge.verify import blame, inputs, metrics, noise, points
-from bridge.verify.cases import Case, Outcome, attempt, judge, set_typical_magnitudes
+from bridge.verify.cases import Case, Outcome, Run, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
 from graph_fixes import Model, Pass, Target
@@ -59,7 +59,7 @@ class Verifier:
         self.judge = functools.partial(judge, ties=ties)
         self._has_example = NO_EXAMPLE not in exported.notes
         if make_inputs is not None and not self._has_example:
-            exported.example = self._inputs(points.example_point(exported))
+            exported.example = self.inputs_at(points.example_point(exported))
             exported.notes.remove(NO_EXAMPLE)
             self._has_example = True
 
@@ -85,7 +85,7 @@ class Verifier:
         exported = self._exported
         is_exact = self._own_precision == "fp32" and self._tolerance is None
         tolerance = self._with_ties(metrics.GRAPH_TOLERANCE) if is_exact else self.tolerance("fp32")
-        self.cases = [Case(sizes, self._inputs(sizes)) for sizes in points.points(exported)]
+        self.cases = [Case(sizes, self.inputs_at(sizes)) for sizes in points.points(exported)]
         with running(fixed, signature, exported.profiles) as run:
             results = [attempt(run, case) for case in self.cases]
         for case, result in zip(self.cases, results, strict=True):
@@ -114,11 +114,8 @@ class Verifier:
             advice = f'That is a fault of the pass. Options(skip_passes=["{name}"]) leaves it out.'
             what = f"The pass {name} made the graph differ"
             raise self._error(f"pass {name}", what, outcome, advice, places)
-        places = blame.places_of(outcome, fixed, exported.assumptions)
-        advice = (
-            "The fault is in the export, before any pass. "
-            "Randomness and branches on sizes cannot be exported."
-        )
+        places = blame.places_of(outcome, fixed, exported.sides)
+        advice = "The fault is in the export, before any pass. Randomness cannot be exported."
         raise self._error("export", "The exported graph differs", outcome, advice, places)
 
     def share_used(
@@ -153,14 +150,14 @@ class Verifier:
         """Returns the tolerance that the engine was held to, or with no GPU will be."""
         report = engine.report
         is_default = self._tolerance is None and report.precision == "fp32"
-        if engine.backend.gpu is None:
+        if engine.on_gpu.gpu is None:
             report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
             case = next((case for case in self.cases if not case.rejection), None)
             # Measuring takes one more copy of the weights.
             if is_default and case and not is_large:
                 return self._widened(model, engine, case, tolerance)
             return tolerance
-        report.gpu = engine.backend.gpu.name
+        report.gpu = engine.on_gpu.gpu.name
         outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
         worst = max(
             range(len(outcomes)), key=lambda i: outcomes[i].check.share or 0.0, default=None
@@ -203,10 +200,19 @@ class Verifier:
         will_repeat = any(case.sizes == profile.opt for profile in engine.profiles)
         calls = range(_CALLS_TO_REPLAY if will_repeat else 1)
         runs = [self.judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
-        engine.backend.forget_shapes()
+        engine.on_gpu.forget_shapes()
         return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
 
-    def _inputs(self, sizes: shapes.Sizes) -> list[np.ndarray]:
+    def case_at(self, sizes: shapes.Sizes, run: Run) -> Case:
+        """One of `cases`, or one more. `run` shows whether its inputs may be invalid."""
+        if known := next((case for case in self.cases if case.sizes == sizes), None):
+            return known
+        case = Case(sizes, self.inputs_at(sizes))
+        self._ask_reference(case, isinstance(attempt(run, case), RunError))
+        set_typical_magnitudes([*map(replace, self.cases), case])
+        return case
+
+    def inputs_at(self, sizes: shapes.Sizes) -> list[np.ndarray]:
         exported = self._exported
         is_example = self._has_example and sizes == points.example_point(exported)
         if self._make_inputs is None or is_example:

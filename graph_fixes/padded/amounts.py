@@ -42,8 +42,9 @@ def known_length(size: Size, pad: Padder) -> Length | None:
     if shape := query.producer(size.source, "Shape"):
         value = pad.value(shape.inputs[0])
         axes = range(value.rank)[shape.attrs.get("start", 0) : shape.attrs.get("end")]
-        return pad.length(value, axes[size.index])
-    return None if size.source.name in pad.from_data else pad.plain(pad.vector(size))
+        return pad.length(value, axes[size.index]).whole
+    is_plain = size.source.name not in pad.from_data
+    return pad.plain(pad.vector(size)) if is_plain else pad.computed_length(size)
 
 
 def count_of(size: Size, pad: Padder) -> gs.Tensor:
@@ -69,7 +70,7 @@ def bounded(wanted: gs.Tensor, most: gs.Tensor | None, pad: Padder) -> Length:
     """With no `most`, the target's bound is assumed, and checked whenever the graph runs."""
     if most is not None:
         room = pad.op("Max", most, 0)
-        return Length(pad.clamp(wanted, 0, room), room)
+        return pad.tightened(Length(pad.clamp(wanted, 0, room), room))
     if pad.target.max_data_size is None:
         raise Unbounded("no shape bounds it; Target(max_data_size=...) gives a bound")
     room = pad.vector(pad.target.max_data_size)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import equations, query
-from graph_fixes.padded.padder import Padded, PaddedRule, Padder, Unbounded, fixed_integers
+from graph_fixes.padded.padder import (
+    Padded,
+    PaddedRule,
+    Padder,
+    Unbounded,
+    fixed_integers,
+    require_in_order,
+)
 
 
 def _elementwise(node: gs.Node, pad: Padder) -> Padded:
@@ -18,7 +28,8 @@ def _elementwise(node: gs.Node, pad: Padder) -> Padded:
     present = iter(tensors)
     (result,) = pad.copy(node, [t if t.is_empty() else next(present) for t in node.inputs])
     rank = max(value.rank for value in given)
-    return Padded.of(result, {rank + back: length for back, length in lengths.items()})
+    found = Padded.of(result, {rank + back: length for back, length in lengths.items()})
+    return replace(found, zeroed=given[0].zeroed) if node.op == "Cast" else found
 
 
 def _neutral(op: str, dtype: np.dtype) -> float:
@@ -35,18 +46,25 @@ def _is_any(node: gs.Node) -> bool:
     return node.op == "ReduceMax" and cast is not None and cast.inputs[0].dtype == np.bool_
 
 
+def mean(zeroed: Padded, axes: Sequence[int], pad: Padder, keepdims: bool = True) -> gs.Tensor:
+    """Over the real entries of a tensor whose padding is zero. Half precision gives float32."""
+    dtype = np.float32 if zeroed.tensor.dtype in query.HALF_TYPES else zeroed.tensor.dtype
+    total = pad.reduce("ReduceSum", pad.cast(zeroed.tensor, dtype), axes, keepdims=bool(keepdims))
+    count = pad.product(*(pad.length(zeroed, axis).whole.count for axis in axes))
+    return pad.op("Div", total, pad.cast(pad.squeeze(count, 0), dtype))
+
+
 def _reduce(node: gs.Node, pad: Padder) -> Padded:
     value, keepdims = pad.value(node.inputs[0]), node.attrs.get("keepdims", 1)
     dtype, is_index = value.tensor.dtype, node.op in ("ArgMax", "ArgMin")
     axes = [node.attrs.get("axis", 0) % value.rank] if is_index else query.reduced_axes(node)
     if axes is None or node.attrs.get("select_last_index"):
         raise Unbounded("its axes are computed at run time, or it wants the last of equals")
+    if is_index:
+        require_in_order(pad.length(value, axes[0]))
     tensor = pad.filled(value, 0 if _is_any(node) else _neutral(node.op, dtype), axes)
     if node.op == "ReduceMean" and tensor is not value.tensor:
-        wide = np.float32 if dtype in query.HALF_TYPES else dtype
-        total = pad.reduce("ReduceSum", pad.cast(tensor, wide), axes, keepdims=bool(keepdims))
-        count = pad.squeeze(pad.product(*(pad.length(value, axis).count for axis in axes)), 0)
-        result = pad.cast(pad.op("Div", total, pad.cast(count, wide)), dtype)
+        result = pad.cast(mean(replace(value, tensor=tensor), axes, pad, keepdims), dtype)
     else:
         (result,) = pad.again(node, tensor)
     kept = [axis for axis in range(value.rank) if keepdims or axis not in axes]
@@ -57,7 +75,8 @@ def _along_one_axis(node: gs.Node, pad: Padder) -> Padded:
     value = pad.value(node.inputs[0])
     axis = fixed_integers(node.inputs[1])[0] if node.op == "CumSum" else node.attrs.get("axis", -1)
     tensor = pad.filled(value, _neutral(node.op, value.tensor.dtype), [axis % value.rank])
-    return Padded(pad.again(node, tensor)[0], value.axes)
+    zeroed = axis % value.rank if node.op == "Softmax" else None
+    return Padded(pad.again(node, tensor)[0], value.axes, zeroed)
 
 
 def _product(node: gs.Node, pad: Padder) -> Padded:

@@ -7,7 +7,14 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.padded import amounts
-from graph_fixes.padded.padder import Length, Padded, PaddedRule, Padder, Unbounded
+from graph_fixes.padded.padder import (
+    Length,
+    Padded,
+    PaddedRule,
+    Padder,
+    Unbounded,
+    require_in_order,
+)
 
 
 def _count(value: Padded, axis: int) -> gs.Tensor | None:
@@ -100,13 +107,14 @@ def _top_k(node: gs.Node, pad: Padder) -> list[Padded]:
     value, wanted = pad.value(node.inputs[0]), amounts.elements(node.inputs[1])[0]
     axis, largest = node.attrs.get("axis", -1) % value.rank, node.attrs.get("largest", 1)
     own, length = pad.length(value, axis), amounts.known_length(wanted, pad)
+    require_in_order(own)
     if length is None or (length.is_padded and length is not own):
         most = amounts.most_of(wanted, pad)
         room = own.room if most is None else pad.op("Min", own.room, most)
         length = amounts.bounded(amounts.count_of(wanted, pad), room, pad)
     # The sort is stable, so the padding stays behind its equals. NaN sorts after infinity.
     last = query.extreme(value.tensor.dtype, largest=not largest)
-    keys = pad.filled(value, np.nan if last == np.inf else last, [axis])
+    keys = pad.filled(value, np.nan if last == np.inf and pad.sorts_nan_last else last, [axis])
     results = pad.copy(node, [keys, length.room])
     return [Padded.of(result, {**value.axes, axis: length}) for result in results]
 

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.padded import amounts
-from graph_fixes.padded.padder import Padded, PaddedRule, Padder, Unbounded
+from graph_fixes.padded import amounts, statistics
+from graph_fixes.padded.padder import Padded, PaddedRule, Padder, Unbounded, require_in_order
 
 _MIXES = "it mixes the entries of that axis"
+_BY_POSITION = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 
 
 def _independent(node: gs.Node, pad: Padder) -> list[Padded]:
@@ -22,9 +23,18 @@ def _independent(node: gs.Node, pad: Padder) -> list[Padded]:
         free = set(range(value.rank)) - {mixed % value.rank}
     else:
         free = set(range(value.rank)) if node.op == "Trilu" else {0}
+    if node.op == "Trilu":
+        require_in_order(*pad.lengths(value)[-2:])
+    if node.op in statistics.OPERATORS and not free.issuperset(value.axes):
+        return [statistics.over_real_entries(node, pad)]
     if not free.issuperset(value.axes) or node.attrs.get("training_mode"):
         raise Unbounded(_MIXES)
     return [Padded(result, value.axes) for result in pad.again(node, value.tensor)]
+
+
+def _entry_by_entry(node: gs.Node, pad: Padder) -> Padded:
+    value = pad.value(node.inputs[0])
+    return Padded(pad.again(node, value.tensor)[0], value.axes)
 
 
 def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
@@ -40,9 +50,12 @@ def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
     if 1 in spatial or is_uneven or is_implied or attrs.get("ceil_mode") or len(node.outputs) > 1:
         raise Unbounded(_MIXES)
     kernel = attrs.get("kernel_shape") or node.inputs[1].shape[2:]
-    axes = dict(value.axes)
+    axes, seen = dict(value.axes), []
+    require_in_order(*(axes[axis] for axis in spatial))
     for axis in spatial:
         index = axis - 2
+        if kernel[index] > 1 or any(pads) or node.op == "ConvTranspose":
+            seen.append(axis)
         stride, dilation = (attrs.get(key, [1] * count)[index] for key in ("strides", "dilations"))
         reach = dilation * (kernel[index] - 1) + 1 - pads[index] - pads[index + count]
         reach += attrs.get("output_padding", [0] * count)[index]
@@ -55,21 +68,42 @@ def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
         if (stride, reach) != (1, 1):
             axes[axis] = pad.derived(size, axes[axis])
     neutral = query.extreme(value.tensor.dtype, largest=False) if node.op == "MaxPool" else 0
-    return [Padded(pad.again(node, pad.filled(value, neutral, spatial))[0], axes)]
+    return [Padded(pad.again(node, pad.filled(value, neutral, seen))[0], axes)]
 
 
 def _resize(node: gs.Node, pad: Padder) -> Padded:
     value, inputs = pad.value(node.inputs[0]), list(node.inputs)
+    if set(value.axes) - {0} and "axes" not in node.attrs:
+        return _enlarged(node, pad)
     if set(value.axes) != {0} or "axes" in node.attrs:
         raise Unbounded(_MIXES)
     if query.operand(node, 3) is not None:
         wanted = [amounts.known_length(size, pad) for size in amounts.elements(inputs[3])]
-        if wanted[0] is not value.axes[0] or any(n is None or n.is_padded for n in wanted[1:]):
+        if wanted[0] is not value.axes[0].whole or any(
+            n is None or n.is_padded for n in wanted[1:]
+        ):
             raise Unbounded(_MIXES)
-        inputs[3] = pad.vector(*(length.room for length in wanted if length))
+        inputs[3] = pad.vector(value.axes[0].room, *(n.room for n in wanted[1:] if n))
     elif (scales := query.constant(inputs[2])) is None or scales[0] != 1:
         raise Unbounded(_MIXES)
     return Padded(pad.copy(node, [pad.filled(value, 0), *inputs[1:]])[0], value.axes)
+
+
+def _enlarged(node: gs.Node, pad: Padder) -> Padded:
+    """By whole factors, where an entry's source does not depend on the size."""
+    value, scales = pad.value(node.inputs[0]), query.constant(query.operand(node, 2))
+    coordinates = node.attrs.get("coordinate_transformation_mode", "half_pixel")
+    is_whole = scales is not None and scales.size and not (scales % 1).any()
+    is_plain = not node.attrs.get("exclude_outside") and not node.attrs.get("antialias")
+    if not is_whole or not is_plain or coordinates not in _BY_POSITION:
+        raise Unbounded(_MIXES)
+    assert scales is not None
+    axes = dict(value.axes)
+    for axis, own in value.axes.items():
+        # Interpolation repeats the edge, and even a weight of zero would pass NaN on.
+        value = pad.take(value, axis, pad.arange(own.room), own)
+        axes[axis] = pad.derived(pad.product, own, pad.plain(int(scales[axis])))
+    return Padded(pad.again(node, value.tensor)[0], axes)
 
 
 def _grid_sample(node: gs.Node, pad: Padder) -> Padded:
@@ -96,7 +130,8 @@ def _recurrent(node: gs.Node, pad: Padder) -> list[Padded]:
     if node.attrs.get("layout") or 2 in steps.axes:
         raise Unbounded(_MIXES)
     time, batch = pad.length(steps, 0), pad.length(steps, 1)
-    inputs[0] = pad.filled(steps, 0)
+    # The steps past the end may be computed, and then dropped.
+    inputs[0] = pad.filled(steps, 0, [0])
     for index, axis in ((4, 0), (5, 1), (6, 1)):
         if query.operand(node, index) is not None:
             inputs[index] = pad.fit(pad.value(node.inputs[index]), axis, batch).tensor
@@ -114,11 +149,18 @@ def _attention(node: gs.Node, pad: Padder) -> Padded:
     values, lengths = pad.join(given, labels)
     if set(lengths) - set("bqk"):
         raise Unbounded(_MIXES)
-    tensors = [pad.filled(value, 0) for value in values[:3]] + [v.tensor for v in values[3:]]
-    if (keys := lengths.get("k")) and keys.is_padded:
-        real = pad.op("Less", pad.arange(keys.room), keys.count)
+    # A weight of zero does not hide NaN. Padded queries, and rows of the batch, touch no others.
+    tensors = [pad.filled(v, 0, [2]) if i in (1, 2) else v.tensor for i, v in enumerate(values)]
+    keys, is_causal = pad.length(values[1], 2), node.attrs.get("is_causal")
+    if is_causal:
+        require_in_order(keys, pad.length(values[0], 2))
+    # No real query looks ahead to the padding.
+    if keys.is_padded and not (is_causal and pad.length(values[0], 2) is keys):
+        real = pad.real(Padded(keys.room, {0: keys}))
         mask = pad.op("Expand", real, pad.vector(1, 1, pad.size(tensors[0], 2), keys.room))
-        if len(tensors) == 4:
+        if len(tensors) == 4 and tensors[3].dtype == np.bool_:
+            mask = pad.op("And", mask, tensors[3])
+        elif len(tensors) == 4:
             closed = query.extreme(tensors[3].dtype, largest=False)
             mask = pad.op("Where", mask, tensors[3], closed)
         tensors[3:] = [mask]
@@ -136,6 +178,7 @@ RULES: dict[str, PaddedRule] = {
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "MaxPool"), _windowed),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
     "Attention": _attention,
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _entry_by_entry),
     "GridSample": _grid_sample,
     "Resize": _resize,
     "RoiAlign": _roi_align,

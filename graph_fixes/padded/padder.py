@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from graph_fixes import query
 from graph_fixes.build import Builder
 from graph_fixes.model import Model
-from graph_fixes.sizes import sizes
+from graph_fixes.sizes import Size, sizes
 from graph_fixes.target import Dim, Target
 
 
@@ -21,19 +21,35 @@ class Unbounded(Exception):
     """A node has no padded form. The message says why."""
 
 
-@dataclass(frozen=True, eq=False)
+class ScatteredError(Exception):
+    """A rule needs the real entries of a `Merged` axis to come first. The walk then moves them."""
+
+
 class Length:
     """One axis: its first `count` entries of `room` are real. Both are int64 vectors of one.
 
     `room` follows from the shapes of the inputs, so TensorRT can plan for it.
     """
 
-    count: gs.Tensor
-    room: gs.Tensor
+    def __init__(self, count: gs.Tensor, room: gs.Tensor) -> None:
+        self._count, self.room = count, room
+
+    @property
+    def count(self) -> gs.Tensor:
+        return self._count
+
+    @property
+    def whole(self) -> Length:
+        """As long, with the real entries first."""
+        return self
+
+    @property
+    def parts(self) -> tuple[Length, ...]:
+        return (self,)
 
     @property
     def is_padded(self) -> bool:
-        return self.count is not self.room
+        return self._count is not self.room
 
     @property
     def dim(self) -> Dim:
@@ -45,6 +61,35 @@ class Length:
         return self is other or query.same_dim(self.dim, other.dim)
 
 
+class Merged(Length):
+    """Several axes read as one, as in `x.view(-1, width)`, with each one's padding left in place.
+
+    Rules that treat its entries alike never ask for its count, and so no entry has to move.
+    """
+
+    def __init__(self, parts: Sequence[Length], whole: Length, room: gs.Tensor) -> None:
+        super().__init__(whole.count, room)
+        self._parts, self._whole = tuple(parts), whole
+
+    @property
+    def count(self) -> gs.Tensor:
+        raise ScatteredError
+
+    @property
+    def whole(self) -> Length:
+        return self._whole
+
+    @property
+    def parts(self) -> tuple[Length, ...]:
+        return self._parts
+
+
+def require_in_order(*lengths: Length) -> None:
+    """For a rule to which an entry's position matters."""
+    if any(isinstance(length, Merged) for length in lengths):
+        raise ScatteredError
+
+
 @dataclass(frozen=True)
 class Padded:
     """The padding holds any values at all, NaN too. A rule that reads it fills it first."""
@@ -52,6 +97,8 @@ class Padded:
     tensor: gs.Tensor
     # The padded axes alone.
     axes: Mapping[int, Length] = field(default_factory=dict)
+    # An axis whose padding is known to be zero, as after a softmax.
+    zeroed: int | None = None
 
     @classmethod
     def of(cls, tensor: gs.Tensor, lengths: Mapping[int, Length] | Sequence[Length]) -> Padded:
@@ -68,6 +115,9 @@ class Padded:
 class Padder(Builder):
     """Writes the padded graph beside the original, which stays whole until the walk has ended."""
 
+    # Whether `sort_nan` is still to run, so that NaN will sort after infinity.
+    sorts_nan_last = True
+
     def __init__(self, model: Model, target: Target) -> None:
         super().__init__(model, None)
         self.target = target
@@ -77,6 +127,7 @@ class Padder(Builder):
         self.from_data = {tensor.name for tensor in model.graph.inputs}
         # Lengths that were read from a value, so that two readers of one value share them.
         self.read_lengths: dict[Hashable, Length] = {}
+        self._masks: dict[Length, gs.Tensor] = {}
 
     def value(self, tensor: gs.Tensor) -> Padded:
         return self.values.get(tensor.name) or Padded(tensor)
@@ -84,6 +135,35 @@ class Padder(Builder):
     def plain(self, size: int | gs.Tensor) -> Length:
         vector = self.vector(size)
         return Length(vector, vector)
+
+    def tightened(self, length: Length) -> Length:
+        """The same count, in as little room as is known to hold it."""
+        return length
+
+    def computed_length(self, size: Size) -> Length | None:
+        """Of a size that the graph computes from padded lengths, where that is known ahead."""
+        return None
+
+    def regrouped(self, own: Sequence[Length], wanted: Sequence[Length]) -> list[Length] | None:
+        """The lengths after a reshape to `wanted` in which no entry moves, if there is one."""
+        return None
+
+    def declared_length(self, own: Length, dim: Dim) -> Length:
+        """For an axis that the graph gives size `dim`. No padding, if a number or an input's."""
+        holder = next((t for t in self.model.graph.inputs if dim and dim in (t.shape or ())), None)
+        if isinstance(dim, int):
+            return self.plain(dim)
+        return own if holder is None else self.plain(self.size(holder, holder.shape.index(dim)))
+
+    def describe(self, old: gs.Tensor, value: Padded) -> None:
+        """Tells an original tensor what its padded form has shown of its shape."""
+
+    def as_output(self, value: Padded, name: str) -> gs.Tensor:
+        tensor = value.tensor
+        for axis, length in value.axes.items():
+            tensor = self.slice(tensor, axis, 0, length.count)
+            self.model.rename(self.nodes[-1], query.TRIM)
+        return tensor
 
     def length(self, value: Padded, axis: int) -> Length:
         axis %= value.rank
@@ -101,14 +181,26 @@ class Padder(Builder):
     def real(self, value: Padded, axes: Sequence[int] | None = None) -> gs.Tensor | None:
         """A mask that is false in the padding of `axes`; None where they have none."""
         masks = [
-            self.op("Less", self.positions(length.room, axis, value.rank), length.count)
+            self.unsqueeze(self._is_real(length), *range(1, value.rank - axis))
             for axis, length in value.axes.items()
             if axes is None or axis in axes
         ]
         return functools.reduce(lambda a, b: self.op("And", a, b), masks) if masks else None
 
+    def _is_real(self, length: Length) -> gs.Tensor:
+        def joined(outer: gs.Tensor, inner: gs.Tensor) -> gs.Tensor:
+            return self.reshape(self.op("And", self.unsqueeze(outer, 1), inner), -1)
+
+        if length not in self._masks:
+            masks = (self.op("Less", self.arange(part.room), part.count) for part in length.parts)
+            self._masks[length] = functools.reduce(joined, masks)
+        return self._masks[length]
+
     def filled(self, value: Padded, filler: float, axes: Sequence[int] | None = None) -> gs.Tensor:
-        real = self.real(value, axes)
+        axes = [axis for axis in value.axes if axes is None or axis in axes]
+        real = self.real(value, [axis for axis in axes if filler != 0 or axis != value.zeroed])
+        if real is not None and value.tensor.dtype == np.bool_ and not filler:
+            return self.op("And", real, value.tensor)
         return value.tensor if real is None else self.op("Where", real, value.tensor, filler)
 
     def take(self, value: Padded, axis: int, indices: gs.Tensor, length: Length) -> Padded:
@@ -124,6 +216,7 @@ class Padder(Builder):
         """The same entries in the room of `length`. A single entry is repeated."""
         if self.length(value, axis).equals(length):
             return value
+        require_in_order(length)
         return self.take(value, axis, self.arange(length.room), length)
 
     def broadcast(self, first: Length, second: Length) -> Length:

@@ -11,7 +11,7 @@ from graph_fixes.padded.padder import Length, Padded, PaddedRule, Padder, Unboun
 
 
 def _shape(node: gs.Node, pad: Padder) -> Padded:
-    counts = [length.count for length in pad.lengths(pad.value(node.inputs[0]))]
+    counts = [length.whole.count for length in pad.lengths(pad.value(node.inputs[0]))]
     if node.op == "Size":
         return Padded(pad.squeeze(pad.product(*counts), 0))
     return Padded(pad.vector(*counts[node.attrs.get("start", 0) : node.attrs.get("end")]))
@@ -20,8 +20,8 @@ def _shape(node: gs.Node, pad: Padder) -> Padded:
 def _transpose(node: gs.Node, pad: Padder) -> Padded:
     value = pad.value(node.inputs[0])
     order = node.attrs.get("perm") or list(reversed(range(value.rank)))
-    moved = {order.index(axis): length for axis, length in value.axes.items()}
-    return Padded(pad.transpose(value.tensor, order), moved)
+    axes = {order.index(axis): length for axis, length in value.axes.items()}
+    return Padded(pad.transpose(value.tensor, order), axes)
 
 
 def _squeeze(node: gs.Node, pad: Padder) -> Padded:
@@ -32,27 +32,27 @@ def _squeeze(node: gs.Node, pad: Padder) -> Padded:
     for axis in set(dropped) & set(value.axes):
         value = pad.fit(value, axis, pad.plain(1))
     kept = [axis for axis in range(value.rank) if axis not in dropped]
-    moved = {kept.index(axis): length for axis, length in value.axes.items()}
-    return Padded(pad.squeeze(value.tensor, *dropped), moved)
+    axes = {kept.index(axis): length for axis, length in value.axes.items()}
+    return Padded(pad.squeeze(value.tensor, *dropped), axes)
 
 
 def _unsqueeze(node: gs.Node, pad: Padder) -> Padded:
     value, given = pad.value(node.inputs[0]), fixed_integers(node.inputs[1])
     rank = value.rank + len(given)
     kept = [axis for axis in range(rank) if axis not in given and axis - rank not in given]
-    moved = {kept[axis]: length for axis, length in value.axes.items()}
-    return Padded(pad.unsqueeze(value.tensor, *given), moved)
+    axes = {kept[axis]: length for axis, length in value.axes.items()}
+    return Padded(pad.unsqueeze(value.tensor, *given), axes)
 
 
 def _flatten(node: gs.Node, pad: Padder) -> Padded:
     value, axis = pad.value(node.inputs[0]), node.attrs.get("axis", 1)
-    own = pad.lengths(value)
-    return _reshaped(value, own, [_product(own[:axis], pad), _product(own[axis:], pad)], pad)
+    own = [length.whole for length in pad.lengths(value)]
+    return reshaped(value, [_product(own[:axis], pad), _product(own[axis:], pad)], pad)
 
 
 def _reshape(node: gs.Node, pad: Padder) -> Padded:
     value, given = pad.value(node.inputs[0]), amounts.elements(node.inputs[1])
-    own = pad.lengths(value)
+    own = [length.whole for length in pad.lengths(value)]
     found: list[Length | None] = []
     for axis, size in enumerate(given):
         if size.number == 0 and not node.attrs.get("allowzero"):
@@ -72,12 +72,12 @@ def _reshape(node: gs.Node, pad: Padder) -> Padded:
             raise Unbounded("too many of its sizes have no bound")
         found[read[0]] = amounts.bounded(pad.vector(given[read[0]]), everything, pad)
     known = [length for length in found if length is not None]
-    return _reshaped(value, own, [length or _rest(own, known, pad) for length in found], pad)
+    return reshaped(value, [length or _rest(own, known, pad) for length in found], pad)
 
 
 def _product(lengths: Sequence[Length], pad: Padder) -> Length:
     lengths = [length for length in lengths if length.dim != 1]
-    return lengths[0] if len(lengths) == 1 else pad.derived(pad.product, *lengths)
+    return lengths[0] if len(lengths) == 1 else pad.tightened(pad.derived(pad.product, *lengths))
 
 
 def _rest(whole: Sequence[Length], known: Sequence[Length], pad: Padder) -> Length:
@@ -98,11 +98,20 @@ def _rest(whole: Sequence[Length], known: Sequence[Length], pad: Padder) -> Leng
     plain = [length for length in divisors if not length.is_padded]
     room = over(total.room, plain)
     is_padded = total.is_padded or len(plain) < len(divisors)
-    return Length(over(total.count, divisors) if is_padded else room, room)
+    return pad.tightened(Length(over(total.count, divisors) if is_padded else room, room))
 
 
-def _reshaped(value: Padded, own: list[Length], wanted: list[Length], pad: Padder) -> Padded:
+def reshaped(value: Padded, wanted: list[Length], pad: Padder) -> Padded:
     """Axes that both shapes share stay as they are. The padding between the others must move."""
+    own = pad.lengths(value)
+    if (found := pad.regrouped(own, wanted)) is not None:
+        return Padded.of(pad.reshape(value.tensor, *(length.room for length in found)), found)
+    return moved(value, wanted, pad)
+
+
+def moved(value: Padded, wanted: Sequence[Length], pad: Padder) -> Padded:
+    """The real entries, in their order, at the front of each of the axes `wanted`."""
+    own = [part for length in pad.lengths(value) for part in length.parts]
     before, after = ([length for length in each if length.dim != 1] for each in (own, wanted))
     leading: list[Length] = []
     trailing: list[Length] = []

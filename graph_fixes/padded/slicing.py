@@ -49,9 +49,17 @@ def _cut(value: Padded, axis: int, start: Size, end: Size, step: int, pad: Padde
     room = own.room
     if step > 0 and end.nonnegative and (most := amounts.most_of(end, pad)) is not None:
         room = pad.op("Min", room, most)
-    length = Length(steps_in(pad.op("Max", span, 0)), steps_in(room))
+    length = pad.tightened(Length(steps_in(pad.op("Max", span, 0)), steps_in(room)))
     if is_prefix:
-        return Padded(pad.slice(value.tensor, axis, 0, length.room), {**value.axes, axis: length})
+        return Padded.of(
+            pad.slice(value.tensor, axis, 0, length.room), {**value.axes, axis: length}
+        )
+    held, wanted = query.scalar(own.room), query.scalar(length.room)
+    if start.number is not None and start.nonnegative and step > 0 and held and wanted:
+        stop = start.number + (int(wanted) - 1) * step + 1
+        if stop <= held:  # The entries lie at the same places whatever the count.
+            cut = pad.op("Slice", value.tensor, [start.number], [stop], [axis], [step])
+            return Padded.of(cut, {**value.axes, axis: length})
     indices = pad.op("Add", pad.op("Mul", pad.arange(length.room), step), first)
     return pad.take(value, axis, indices, length)
 

@@ -7,7 +7,14 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.padded import amounts
-from graph_fixes.padded.padder import Length, Padded, PaddedRule, Padder, Unbounded
+from graph_fixes.padded.padder import (
+    Length,
+    Padded,
+    PaddedRule,
+    Padder,
+    Unbounded,
+    require_in_order,
+)
 
 # Three axes that each have the assumed room would not fit in any memory.
 _MOST_ASSUMED_AXES = 2
@@ -18,6 +25,7 @@ def _nonzero(node: gs.Node, pad: Padder) -> Padded:
     value = pad.value(node.inputs[0])
     if value.rank == 0:
         raise Unbounded("its input has no axes")
+    require_in_order(*value.axes.values())
     mask = pad.cast(value.tensor, np.bool_)
     if (real := pad.real(value)) is not None:
         mask = pad.op("And", mask, real)

@@ -4,8 +4,20 @@ They depend on the precision, the profiles and the library's release. The bundle
 without them, so that it can be built again for another release.
 """
 
+from graph_fixes.passes.lower.attention_forms import attention_forms
+from graph_fixes.passes.lower.boolean_math import boolean_math
+from graph_fixes.passes.lower.exact_remainder import exact_remainder
+from graph_fixes.passes.lower.integer_math import integer_math
+from graph_fixes.passes.lower.long_scatter import long_scatter
+from graph_fixes.passes.lower.low_ranks import low_ranks
+from graph_fixes.passes.lower.narrow_types import narrow_types
+from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
+from graph_fixes.passes.speed.thin_convolution import thin_convolution
+from graph_fixes.passes.tidy.common_nodes import common_nodes
+from graph_fixes.passes.tidy.fold_constants import fold_constants
+from graph_fixes.passes.tidy.no_ops import no_ops
 from graph_fixes.passes.workarounds.crowded_scatter import crowded_scatter
 from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
 from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
@@ -15,7 +27,22 @@ from graph_fixes.passes.workarounds.short_chains import short_chains
 from graph_fixes.passes.workarounds.small_products import small_products
 from graph_fixes.passes.workarounds.subtracted_products import subtracted_products
 
+# First, in a bucket's graph: for the nodes that padding adds, and for its fixed shapes.
+AFTER_PADDING = (
+    no_ops,
+    common_nodes,
+    fold_constants,
+    attention_forms,
+    symbolic_expand,
+    long_scatter,
+    narrow_types,
+    boolean_math,
+    integer_math,
+    low_ranks,
+    thin_convolution,
+)
 ENGINE_PASSES = (
+    exact_remainder,
     recurrent_loop,
     small_products,
     short_chains,

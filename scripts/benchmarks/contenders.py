@@ -39,7 +39,7 @@ class Subject:
     ) -> tuple[torch.nn.Module, list[tuple[torch.Tensor, ...]], tuple[torch.Tensor, ...]]:
         """The model, the timed inputs and the example, for contenders that do not convert them."""
         model = copy.deepcopy(self.model).half()
-        return model, list(map(_halved, self.inputs)), _halved(self.example)
+        return model, list(map(halved, self.inputs)), halved(self.example)
 
     def convert(self, profiles: Sequence[Any], **options: Any) -> Any:
         import bridge
@@ -64,7 +64,7 @@ class Subject:
         return tuple(tensor.cuda() for tensor in self.case.inputs(**sizes))
 
 
-def _halved(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def halved(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.half() if tensor.is_floating_point() else tensor for tensor in tensors)
 
 
@@ -99,12 +99,10 @@ def stock(subject: Subject) -> Offers:
         yield "stock + graph", index, partial(captured, call)
 
 
-def torch_tensorrt(subject: Subject) -> Offers:
-    """`speed` keeps the better of the two times offered for each point."""
+def peer_compiled(model: torch.nn.Module, example: tuple[torch.Tensor, ...], case: Any) -> Any:
     import torch_tensorrt as peer
 
-    model, inputs, example = subject.in_half()
-    ranges, axes = subject.case.ranges, subject.case.axes
+    ranges, axes = case.ranges, case.axes
     dims = {
         name: torch.export.Dim(name, min=low, max=high) for name, (low, _, high) in ranges.items()
     }
@@ -117,7 +115,15 @@ def torch_tensorrt(subject: Subject) -> Offers:
     program = torch.export.export(
         model, example, dynamic_shapes=dynamic, prefer_deferred_runtime_asserts_over_guards=True
     )
-    compiled = peer.dynamo.compile(program, arg_inputs=specs, min_block_size=1)
+    return peer.dynamo.compile(program, arg_inputs=specs, min_block_size=1)
+
+
+def torch_tensorrt(subject: Subject) -> Offers:
+    """`speed` keeps the better of the two times offered for each point."""
+    import torch_tensorrt as peer
+
+    model, inputs, example = subject.in_half()
+    compiled = peer_compiled(model, example, subject.case)
     yield from _warm("Torch-TensorRT", compiled, inputs)
 
     def with_graphs(tensors: Sequence[torch.Tensor]) -> Call:
@@ -129,7 +135,7 @@ def torch_tensorrt(subject: Subject) -> Offers:
 
 
 def ours(subject: Subject) -> Offers:
-    engine = subject.convert([subject.case.ranges, *subject.points], cache=False)
+    engine = subject.convert([subject.case.ranges, *subject.points], cache=False, buckets=False)
     print(engine.report, flush=True)
     yield from _warm("onnx-bridge", engine, subject.inputs)
 

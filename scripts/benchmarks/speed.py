@@ -33,13 +33,13 @@ def work(model: str, contender: str, line: Connection) -> None:
     subject, offers = Subject(model), []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected = [tree_leaves(subject.model(*inputs))[0] for inputs in subject.inputs]
-    with _reporting(f"{model}, {contender}"):
+    with reporting(f"{model}, {contender}"):
         offers.extend(CONTENDERS[contender](subject))
     torch.cuda.synchronize()
     line.send("ready")
     line.recv()
     for column, point, make_call in offers:
-        with _reporting(f"{model}, {column}"):
+        with reporting(f"{model}, {column}"):
             call = make_call()
             milliseconds = median_milliseconds(call)
             error = (tree_leaves(call())[0].float() - expected[point]).norm() / expected[
@@ -53,7 +53,7 @@ def work(model: str, contender: str, line: Connection) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(title: str) -> Any:
+def reporting(title: str) -> Any:
     """A contender that fails at a model leaves a gap in the table."""
     try:
         yield

@@ -81,6 +81,26 @@ class StockEngine:
         self._calls.append(call)
         return call
 
+    def serving(self) -> Callable[..., list[torch.Tensor]]:
+        """One context for any shapes, on a stream of its own that the caller must wait for."""
+        context, names = self._engine.create_execution_context(), list(self._engine)
+        types = [self._types.get(self._engine.get_tensor_dtype(name)) for name in names]
+
+        def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            for name, tensor in zip(names, inputs, strict=False):
+                context.set_input_shape(name, tuple(tensor.shape))
+            outputs = [
+                torch.empty(tuple(context.get_tensor_shape(name)), dtype=dtype, device="cuda")
+                for name, dtype in list(zip(names, types, strict=True))[len(inputs) :]
+            ]
+            for name, tensor in zip(names, [*inputs, *outputs], strict=True):
+                context.set_tensor_address(name, tensor.data_ptr())
+            if not context.execute_async_v3(self._stream.cuda_stream):
+                raise RuntimeError("TensorRT could not run the engine.")
+            return outputs
+
+        return call
+
     def settle(self) -> None:
         time.sleep(_SETTLING_SECONDS)
         for call in self._calls:

@@ -27,14 +27,14 @@ def median_milliseconds(call: Callable[[], Any]) -> float:
     return 1e3 * statistics.median(times)
 
 
-def captured(call: Callable[[], Any]) -> Callable[[], Any]:
+def captured(call: Callable[[], Any], pool: Any = None) -> Callable[[], Any]:
     """`call` as a CUDA graph on its own inputs and outputs, with no copies."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         for _ in range(3):
             call()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, pool, stream=stream):
         result = call()
 
     def replay() -> Any:

@@ -22,7 +22,7 @@ from bridge.shapes import LARGEST_SIZE, Dim
 from graph_fixes import Model, formulas, query, spans
 from graph_fixes.build import Builder
 from graph_fixes.formulas import Tree, make
-from graph_fixes.passes.workarounds.branches import _INDEXED, _chosen
+from graph_fixes.passes.workarounds.branches import INDEXED, chosen
 
 # Side number -> its tensor.
 Column = Mapping[int, gs.Tensor]
@@ -267,7 +267,7 @@ class _Merger:
         (result, _), *others = sources
         for source, sides in others:
             is_taken = self._sizes.scalar(self._choices.is_among(frozenset(sides)))
-            result = _chosen(is_taken, source, result, self._edit)  # type: ignore[arg-type]
+            result = chosen(is_taken, source, result, self._edit)  # type: ignore[arg-type]
         return result
 
     def _adopt_subgraphs(self, side: int, node: gs.Node, outer: dict[int, gs.Tensor]) -> None:
@@ -285,4 +285,4 @@ class _Merger:
 
 def _is_risky(node: gs.Node) -> bool:
     is_division = node.op in ("Div", "Mod") and node.inputs[1].dtype not in query.FLOAT_TYPES
-    return is_division or node.op in _INDEXED
+    return is_division or node.op in INDEXED

@@ -19,6 +19,8 @@ _STAGES = {
     "graph": "ONNX graph on onnxruntime",
     "precision": "Converted precision on onnxruntime",
     "engine": "TensorRT engine",
+    "padding": "A bucket's graph on onnxruntime",
+    "buckets": "Buckets on TensorRT",
 }
 
 

@@ -21,8 +21,11 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _USUAL = {"layout": 0, "input_forget": 0, "linear_before_reset": 1}
-# Sums read float32 weights, twice the bytes. They were timed at this hidden size, and no larger.
-_MOST_SUMMED = 128
+# Sums read float32 weights, twice the bytes. They were timed at a hidden size of 128.
+# The builder fuses short sums across steps, and then never ends.
+_SUMMED = range(64, 129)
+# Closes or opens a gate fully, whatever the state adds, and fits float16.
+_SATURATING = 3e4
 
 
 @rule("LSTM", "GRU")
@@ -39,11 +42,13 @@ def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.op == "LSTM":
         input_bias, state_bias = input_bias + state_bias, None
 
+    if (length := _shared_length(node)) is not None:
+        length = edit.cast(length, np.int64)
     shares = [
         edit.op("Add", edit.op("MatMul", x, w[d].T), input_bias[d]) for d in range(directions)
     ]
     shares = [
-        edit.unsqueeze(_in_order(s, back, edit), 1)
+        edit.unsqueeze(_in_order(s, back, length, edit), 1)
         for s, back in zip(shares, backwards, strict=True)
     ]
     state_shape = edit.vector(directions, edit.size(x, 1), hidden)
@@ -65,14 +70,23 @@ def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     graph = gs.Graph(body.nodes, [*old, own_share], results, name=edit.model.fresh_name("loop"))
 
     joined = edit.op("Concat", *shares, axis=1)
+    if length is not None and node.op == "LSTM":
+        joined = _holding(joined, length, edit)
     *finals, steps = edit.ops("Scan", len(results), *states, joined, body=graph, num_scan_inputs=1)
     for tensor in finals:
         tensor.dtype, tensor.shape = x.dtype, list(old[0].shape)
     steps.dtype, steps.shape = x.dtype, [x.shape[0], *old[0].shape]
     parts = [
-        _in_order(edit.slice(steps, 1, d, d + 1), back, edit) for d, back in enumerate(backwards)
+        _in_order(edit.slice(steps, 1, d, d + 1), back, length, edit)
+        for d, back in enumerate(backwards)
     ]
-    return [edit.op("Concat", *parts, axis=1), *finals]
+    result = edit.op("Concat", *parts, axis=1)
+    if length is None:
+        return [result, *finals]
+    last = edit.squeeze(edit.op("Max", edit.op("Sub", length, 1), 0), 0)
+    finals[0], has_steps = edit.op("Gather", steps, last, axis=0), edit.op("Greater", length, 0)
+    result = edit.op("Where", _is_early(result, length, edit), result, 0)
+    return [result, *(edit.op("Where", has_steps, state, 0) for state in finals)]
 
 
 def _is_plain(node: gs.Node) -> bool:
@@ -85,14 +99,40 @@ def _is_plain(node: gs.Node) -> bool:
         all(_USUAL.get(key) == value for key, value in settings.items())
         and all(weight is None or isinstance(weight, gs.Constant) for weight in weights)
         # Lengths for each row, and peepholes.
-        and query.operand(node, 4) is None
+        and (query.operand(node, 4) is None or _shared_length(node) is not None)
         and query.operand(node, 7) is None
         and query.rank(node.inputs[0]) == 3
     )
 
 
-def _in_order(steps: gs.Tensor, backwards: bool, edit: Rewriter) -> gs.Tensor:
-    return edit.op("Slice", steps, [-1], [-END], [0], [-1]) if backwards else steps
+def _shared_length(node: gs.Node) -> gs.Tensor | None:
+    """The one length of all rows, as a padded time axis has it."""
+    lengths = query.operand(node, 4)
+    if expand := query.producer(lengths, "Expand"):
+        lengths = expand.inputs[0]
+    return lengths if lengths is not None and query.same_shape(lengths.shape, [1]) else None
+
+
+def _in_order(
+    steps: gs.Tensor, backwards: bool, length: gs.Tensor | None, edit: Rewriter
+) -> gs.Tensor:
+    """Backwards, the steps past `length` still come last."""
+    if not backwards:
+        return steps
+    if length is None:
+        return edit.op("Slice", steps, [-1], [-END], [0], [-1])
+    places = edit.op("Sub", edit.op("Sub", length, 1), edit.arange(edit.size(steps, 0)))
+    return edit.op("Gather", steps, edit.op("Max", places, 0), axis=0)
+
+
+def _is_early(steps: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    return edit.op("Less", edit.positions(edit.size(steps, 0), 0, len(steps.shape)), length)
+
+
+def _holding(shares: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    """Past `length`, an LSTM's gates let nothing in and forget nothing. The loop needs no mask."""
+    gates = np.repeat([-_SATURATING, 0, _SATURATING, 0], shares.shape[-1] // 4)
+    return edit.op("Where", _is_early(shares, length, edit), shares, gates.astype(shares.dtype))
 
 
 def _gates(both: gs.Tensor, count: int, body: Builder) -> list[gs.Tensor]:
@@ -101,7 +141,7 @@ def _gates(both: gs.Tensor, count: int, body: Builder) -> list[gs.Tensor]:
 
 
 def _lstm_gates(body: Builder, own: gs.Tensor, r: np.ndarray, state: gs.Tensor) -> list[gs.Tensor]:
-    if state.shape[1] != 1 or r.dtype != np.float16 or r.shape[2] > _MOST_SUMMED:
+    if state.shape[1] != 1 or r.dtype != np.float16 or r.shape[2] not in _SUMMED:
         return _gates(body.op("Add", body.op("MatMul", state, r.transpose(0, 2, 1)), own), 4, body)
     # For a single row, a float32 sum for each gate is 5% faster than the product.
     row, gates = body.cast(body.unsqueeze(state, 2), np.float32), []

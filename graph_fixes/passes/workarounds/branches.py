@@ -14,13 +14,14 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.build import Builder
 from graph_fixes.infer import infer
 from graph_fixes.model import Model
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 from graph_fixes.target import Target
 
-_INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 @rule("If")
@@ -35,7 +36,7 @@ def branches(node: gs.Node, edit: Rewriter) -> Replacement:
         return edit.decline("its branches give results with different or unknown numbers of axes")
     condition = edit.reshape(node.inputs[0])
     results = _inlined(then, condition, edit), _inlined(otherwise, edit.op("Not", condition), edit)
-    return [_chosen(condition, first, second, edit) for first, second in zip(*results, strict=True)]
+    return [chosen(condition, first, second, edit) for first, second in zip(*results, strict=True)]
 
 
 def can_branch(node: gs.Node, model: Model, target: Target) -> bool:
@@ -55,7 +56,7 @@ def _inlined(branch: gs.Graph, is_taken: gs.Tensor | None, edit: Rewriter) -> li
     for node in nodes:
         risky = query.operand(node, 1)
         is_division = node.op in ("Div", "Mod") and node.inputs[1].dtype not in query.FLOAT_TYPES
-        is_risky = isinstance(risky, gs.Variable) and (node.op in _INDEXED or is_division)
+        is_risky = isinstance(risky, gs.Variable) and (node.op in INDEXED or is_division)
         if is_taken is not None and is_risky and not query.producer(node.inputs[0], "Shape"):
             node.inputs[1] = edit.op("Where", is_taken, risky, int(is_division))
         infer(node, edit.model)
@@ -63,7 +64,7 @@ def _inlined(branch: gs.Graph, is_taken: gs.Tensor | None, edit: Rewriter) -> li
     return list(branch.outputs)
 
 
-def _chosen(condition: gs.Tensor, first: gs.Tensor, second: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+def chosen(condition: gs.Tensor, first: gs.Tensor, second: gs.Tensor, edit: Builder) -> gs.Tensor:
     pairs = enumerate(zip(first.shape, second.shape, strict=True))
     differing = [axis for axis, dims in pairs if not query.same_dim(*dims)]
     if not differing:

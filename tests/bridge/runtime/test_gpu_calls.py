@@ -25,6 +25,7 @@ def folder(model, tmp_path_factory):
         dynamic_shapes=({0: "batch"},),
         profiles=[{"batch": (1, 4, 64)}, {"batch": 48}],
         output_dir=tmp_path_factory.mktemp("bundle"),
+        options={"buckets": False},
     ).path
 
 
@@ -36,14 +37,15 @@ def test_a_repeated_shape_is_replayed_and_outputs_stay_the_callers(model, folder
         outputs.append(engine(x.cuda()))
         counts.append(engine.backend.graph_count)
 
-    assert counts == [0, 1, 1, 1, 1]
+    assert counts == [1, 2, 2, 2, 2]
     for x, y in zip(inputs, outputs, strict=True):
         torch.testing.assert_close(y.cpu(), model(x).detach(), rtol=1e-2, atol=1e-2)
 
 
-def test_a_pinned_shape_is_captured_at_once(folder):
+def test_a_pinned_shape_is_captured_at_load(model, folder):
     engine = bridge.load(folder)
-    engine(torch.randn(48, 16, device="cuda"))
+    assert engine.backend.graph_count == 1
+    assert_matches(engine, model, torch.randn(48, 16))
     assert engine.backend.graph_count == 1
 
 
@@ -51,7 +53,7 @@ def test_graphs_are_bounded_and_a_frequent_shape_takes_over(model, folder):
     engine = bridge.load(folder, max_cuda_graphs=2)
     for batch in [1, 2, 3, 4, 5] * 3 + [7] * 60:
         assert_matches(engine, model, torch.randn(batch, 16))
-    assert engine.backend.graph_count == 2
+    assert len(engine.backend.lanes[0].replays) == 2
     assert ((7, 16),) in engine.backend.lanes[0].replays
 
 
@@ -99,7 +101,7 @@ def test_bind_runs_on_the_callers_own_tensors(model, folder):
 def test_a_loop_runs_without_a_graph():
     lstm = torch.nn.LSTM(4, 8)
     shapes = {"dynamic_shapes": ({0: "seq"},), "profiles": {"seq": (1, 5, 20)}}
-    engine = convert(lstm, (torch.randn(5, 2, 4),), **shapes)
+    engine = convert(lstm, (torch.randn(5, 2, 4),), options={"buckets": False}, **shapes)
     for _ in range(4):
         assert_matches(engine, lstm, torch.randn(7, 2, 4))
 
@@ -133,7 +135,7 @@ def test_contexts_are_renewed_and_the_callers_cores_stay_as_they_were(model, fol
 def test_a_profiles_opt_is_captured_at_once(folder):
     engine = bridge.load(folder)
     engine(torch.randn(4, 16, device="cuda"))
-    assert engine.backend.graph_count == 1
+    assert engine.backend.graph_count == 2
 
 
 @pytest.mark.parametrize("ending", ["engine.close()", "del engine", "pass"])

@@ -1,0 +1,74 @@
+"""Picks the few rooms that save the most time on the requests that a profile suggests."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bridge.builder.buckets.cost import Cost
+from bridge.shapes import Range, Sizes
+
+# A bucket takes seconds to compile and a tenth of one to load. It must save this share of the time.
+_LEAST_GAIN = 0.004
+# Microseconds over the quickest bucket that are worth no other.
+_UNNOTICED = 10
+# How often a request has exactly a range's min, opt or max. The others are spread over the range.
+_NAMED_SHARES = (0.15, 0.15, 0.1)
+_REQUESTS = 4096
+_MOST_CANDIDATES = 2048
+
+
+def rooms_for(ranges: Mapping[str, Range], fixed: Sizes, cost: Cost, most: int) -> list[Sizes]:
+    """For the sizes in `ranges`, with the others as `fixed`. The first holds every request."""
+    random = np.random.default_rng(0)
+    tops = [high for _, _, high in ranges.values()]
+    if not ranges:
+        return [{}]
+    requests = np.stack([_requests(span, random) for span in ranges.values()], axis=1)
+    rooms = _candidates([_round_numbers(span) for span in ranges.values()], random)
+
+    def time(points: np.ndarray) -> np.ndarray:
+        columns = {name: np.asarray(size) for name, size in fixed.items()}
+        return cost.at(columns | dict(zip(ranges, points.T, strict=True)))
+
+    def log_time(points: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(time(points), time(rooms).min() + _UNNOTICED))
+
+    holds = (requests[None] <= rooms[:, None]).all(axis=2)
+    offered = np.where(holds, log_time(rooms)[:, None], np.inf).astype(np.float32)
+    chosen, times = [tops], np.full(_REQUESTS, log_time(np.array([tops]))[0], np.float32)
+    while len(chosen) < most:
+        gains = np.maximum(times - offered, 0).mean(axis=1)
+        if gains.max() < _LEAST_GAIN:
+            break
+        chosen.append(rooms[gains.argmax()].tolist())
+        times = np.minimum(times, offered[gains.argmax()])
+    return [dict(zip(ranges, room, strict=True)) for room in chosen]
+
+
+def _requests(span: Range, random: np.random.Generator) -> np.ndarray:
+    """Half of the unnamed sizes are even over the range, and half over its logarithm."""
+    low, _, high = span
+    even = random.uniform(low, high + 1, _REQUESTS)
+    small = np.exp(random.uniform(math.log(low), math.log(high + 1), _REQUESTS))
+    spread = (1 - sum(_NAMED_SHARES)) / 2
+    kinds = random.choice(5, _REQUESTS, p=[*_NAMED_SHARES, spread, spread])
+    return np.choose(kinds, [*span, even, small]).astype(np.int64).clip(low, high)
+
+
+def _round_numbers(span: Range) -> list[int]:
+    """Powers of two and their halves; and from 32 on, where they stay aligned, their quarters."""
+    low, opt, high = span
+    powers = [2**bit for bit in range(high.bit_length())]
+    steps = [power + power * quarter // 4 for power in powers for quarter in (0, 2)]
+    steps += [power + power * quarter // 4 for power in powers[5:] for quarter in (1, 3)]
+    return sorted({opt, high, *(step for step in steps if low <= step <= high)})
+
+
+def _candidates(steps: Sequence[Sequence[int]], random: np.random.Generator) -> np.ndarray:
+    if math.prod(map(len, steps)) <= _MOST_CANDIDATES:
+        return np.array(list(itertools.product(*steps)))
+    return np.stack([random.choice(own, _MOST_CANDIDATES) for own in steps], axis=1)
