@@ -19,8 +19,8 @@ _ANY_OF_EQUALS = re.compile(r"^(sort|argsort|topk|kthvalue|median|nanmedian|mode
 # How far a NaN, an infinity or an overflow spreads in these depends on the order of their sums,
 # which PyTorch leaves open. Where one is about, the engine may give another or more of them.
 _SPREADING = re.compile(
-    r"^fft|stft|interpolate|upsample|grid_sample|margin_loss|embedding_bag|corrcoef|lerp|quantile"
-    r"|_mean$|native_\w+_norm|_backward_data|[cp]dist|polynomial|zeta|matrix_exp"
+    r"^fft|stft|margin_loss|embedding_bag|corrcoef|lerp|quantile"
+    r"|_mean$|native_\w+_norm|batch_norm_with|_backward_data|[cp]dist|polynomial|zeta|matrix_exp|attention"
 )
 # Likewise; and as their pivots then differ too, nothing is compared.
 _FACTORISING = re.compile(

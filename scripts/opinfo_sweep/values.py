@@ -24,7 +24,7 @@ _ONLY_INPUT = re.compile(
 _UNDEFINED = re.compile(
     r"^(mode|unique) .* nan"  # An order of slices that hold NaN.
     r"|cholesky_ex .* (plain|zero)"  # What is left of a factorisation that failed.
-    r"|grid_sample.* (nan|infinite)"  # Whether a neighbour of weight 0 is read.
+    r"|(grid_sample|interpolate|upsample).* (nan|infinite)"  # A neighbour of weight 0 may be read.
     r"|pow\w* int64 (large|far|huge|special)"  # A power that overflows.
     r"|with_dtype int64 far"  # These ask for float64, which an engine computes in float32.
 )

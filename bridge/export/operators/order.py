@@ -25,6 +25,12 @@ def stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bo
     return tuple(aten.sort.default(x, dim, descending))
 
 
+@RULES.decomposes(aten.topk.default)
+def topk(x: Tensor, k: Any, *_: Any, **__: Any) -> Pair:
+    """ONNX's needs an axis."""
+    return NotImplemented if x.dim() else (x, torch.zeros_like(x, dtype=torch.int64))
+
+
 def _sorted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The order, with NaN last, and how many elements are not NaN."""
     return x.sort(dim).indices, (x == x).sum(dim, keepdim=True)

@@ -184,3 +184,24 @@ for _rank in (1, 2, 3):
     RULES.decomposes(getattr(aten, f"max_pool{_rank}d_with_indices").default)(
         functools.partial(_max_pool_with_indices, _rank)
     )
+
+
+@RULES.intercepts("F.max_pool1d", "torch.max_pool1d", aten.max_pool1d.default)
+def max_pool_of_rows(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    **_: Any,
+) -> Tensor:
+    """As a pooling of images one pixel high, since torch's own freezes dynamic sizes."""
+    stride = kernel_size if stride in (None, (), []) else stride
+    pairs = ((1, kernel_size), (1, stride), (0, padding), (1, dilation))
+    settings = [[first, *per_axis(own, 1)] for first, own in pairs]
+    images = input.unsqueeze(-2)
+    pooled = _with_dynamic_kernel(_max_pool_with_indices, 2, images, *settings, ceil_mode)
+    if pooled is NotImplemented:
+        pooled = aten.max_pool2d.default(images, *settings, ceil_mode)
+    return pooled.squeeze(-2)

@@ -37,7 +37,7 @@ def boolean_math(node: gs.Node, edit: Rewriter) -> Replacement:
     if any(tensor.dtype != np.bool_ for tensor in values):
         return None
     if node.op == "Where":
-        return _choice(*node.inputs, edit)
+        return _choice(node, edit)
     if node.op in ("And", "Or"):
         return _without_constant(node, edit)
     if node.op in _LOGIC:
@@ -49,7 +49,8 @@ def boolean_math(node: gs.Node, edit: Rewriter) -> Replacement:
     return [first if node.op in _COUNTING else edit.cast(first, np.bool_), *others]
 
 
-def _choice(condition: gs.Tensor, chosen: gs.Tensor, other: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+def _choice(node: gs.Node, edit: Rewriter) -> gs.Tensor:
+    condition, chosen, other = node.inputs
     opposite = edit.op("Not", condition)
     for (when, side), (unless, fixed) in itertools.permutations(
         [(condition, chosen), (opposite, other)]

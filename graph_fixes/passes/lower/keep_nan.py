@@ -20,7 +20,12 @@ import onnx_graphsurgeon as gs
 from graph_fixes import query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
-_ACTIVATION = (*query.UNARY, *"Add BatchNormalization Clip Concat MaxPool Mul Pad PRelu".split())
+_ACTIVATION = (
+    *query.UNARY,
+    *"Add BatchNormalization Clip Concat MaxPool Mul Pad PRelu".split(),
+    "Squeeze",
+    "Unsqueeze",
+)
 
 
 @rule("ArgMax", "ArgMin", "Clip", "Max", "Min", "ReduceMax", "ReduceMin")

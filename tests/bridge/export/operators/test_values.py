@@ -88,6 +88,22 @@ def test_reductions_over_nothing():
     )
 
 
+def test_pooling_along_a_dynamic_length():
+    check(
+        lambda batch, n: (torch.randn(batch, 2, n),),
+        ({0: "batch", 2: "n"},),
+        {"batch": (1, 2, 3), "n": (4, 9, 20)},
+        layer=torch.nn.MaxPool1d(3, 2, 1),
+        spellings=lambda x: (
+            torch.max_pool1d(x, 2, ceil_mode=True),
+            F.max_pool1d(x[0], 2, 1, 0, 2),
+        ),
+        whole=lambda x: F.max_pool1d(x, x.shape[2]),
+        indices=lambda x: F.max_pool1d(x, 3, return_indices=True),
+        average=torch.nn.AvgPool1d(3, 2, 1),
+    )
+
+
 def test_norms_far_from_zero():
     torch.manual_seed(0)
     x = torch.randn(2, 4, 20_000) + 3000
