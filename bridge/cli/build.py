@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-data-size", type=int, metavar="N", help="bound for sizes that depend on the data"
     )
+    option_flags.add_buckets(parser)
     option_flags.add_inputs(parser)
     option_flags.add_tolerance(parser)
     option_flags.add_tensorrt(parser)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from bridge.cli import shape_flags
@@ -15,6 +16,7 @@ from bridge.diagnose.contenders import OnnxFile, open_contenders
 from bridge.diagnose.graph import ONNXRUNTIME
 from bridge.errors import ProfileError, UsageError
 from bridge.export import existing_file
+from bridge.export.torch_release import importing_torch_internals
 from bridge.options import Options
 from bridge.shapes import Range
 
@@ -30,9 +32,7 @@ def conversion(
     path = Path(name).expanduser()
     defaults: dict[str, Range] = {}
     if function := _FUNCTION.fullmatch(name):
-        from bridge.cli import torch_models
-
-        settings = torch_models.from_function(*function.groups())
+        settings = _torch_models().from_function(*function.groups())
     elif _is_hugging_face(name, path):
         from bridge.cli import hub_models
 
@@ -48,9 +48,7 @@ def conversion(
             every = typed or [TypedProfile()]
             settings["profiles"] = [_profile(file, t, defaults, may_guess) for t in every]
         return settings
-    from bridge.cli import torch_models
-
-    return torch_models.with_flags(settings, typed, example, defaults)
+    return dict(_torch_models().with_flags(settings, typed, example, defaults))
 
 
 def sides(
@@ -60,15 +58,20 @@ def sides(
     models: list[Any] = list(names)
     for index, name in enumerate(names):
         if function := _FUNCTION.fullmatch(name):
-            from bridge.cli import torch_models
-
-            models[index] = torch_models.for_comparison(name, *function.groups())
+            models[index] = _torch_models().for_comparison(name, *function.groups())
     contenders = open_contenders(models, options)
     if typed is None:
         return contenders, None
     if (main := calls.declaring(contenders)) is None:
         raise UsageError("Shape flags need an ONNX file or a bundle; use --load-inputs here.")
     return contenders, shape_flags.by_size(typed, {spec.name: spec.shape for spec in main.inputs})
+
+
+def _torch_models() -> ModuleType:
+    """Imported late, since an ONNX file needs no torch."""
+    with importing_torch_internals():
+        from bridge.cli import torch_models
+    return torch_models
 
 
 def _is_hugging_face(name: str, path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any
 
 from bridge.options import LIBRARIES, Options, Tolerance
@@ -30,6 +31,26 @@ def add_tensorrt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=int, metavar="N", help="the GPU to run on")
 
 
+def add_buckets(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--buckets",
+        action="extend",
+        nargs="+",
+        type=_steps,
+        metavar="SIZE=N,N",
+        help="the steps that a size is padded to, such as seq=32,64,128 (default: chosen for you)",
+    )
+    group.add_argument("--no-buckets", action="store_true", help="pad no size")
+
+
+def _steps(text: str) -> tuple[str, list[int]]:
+    if not re.fullmatch(r"\w+=\d+(,\d+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form seq=32,64,128")
+    name, steps = text.split("=")
+    return name, list(map(int, steps.split(",")))
+
+
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by precision)")
     parser.add_argument("--atol", type=float, help="absolute tolerance")
@@ -49,4 +70,6 @@ def read(args: argparse.Namespace, **settings: Any) -> Options:
             _RTOL if rtol is None else rtol, _ATOL if atol is None else atol
         )
     settings["plugins"] = tuple(given.get("plugin", ()))
+    if given.get("no_buckets") or given.get("buckets"):
+        settings["buckets"] = False if args.no_buckets else dict(args.buckets)
     return Options(skip_passes=tuple(given.get("skip_pass", ())), **settings)

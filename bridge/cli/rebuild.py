@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--library", choices=LIBRARIES, help="default: tensorrt, if it is installed"
     )
     option_flags.add_plugins(parser)
+    option_flags.add_buckets(parser)
     parser.add_argument("--target-gpu", metavar="SM", help="for TensorRT-RTX, such as sm89")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU to check on")
     parser.add_argument(
@@ -41,14 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     from bridge.deploy import rebuild_bundle
 
-    options = Options(
-        library=args.library,
-        target_gpu=args.target_gpu,
-        device=args.device,
-        build_timeout=args.build_timeout,
-        verbose=args.verbose,
-        plugins=args.plugin,
-    )
+    options = option_flags.read(args, build_timeout=args.build_timeout)
     report = rebuild_bundle(args.bundle, args.output, options=options)
     written = args.output or args.bundle
     return Result(f"{report}\nBundle:  {written}", {"bundle": written, **report.to_json()})

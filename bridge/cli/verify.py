@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="onnxruntime checks the ONNX graph on the CPU, in place of the engine",
     )
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU to check on")
-    parser.add_argument("--record", action="store_true", help="note the result in the bundle")
+    parser.add_argument(
+        "--record",
+        action="store_true",
+        help="keep the result and the compiled kernels in the bundle",
+    )
 
 
 def run(args: argparse.Namespace) -> Result:
