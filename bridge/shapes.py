@@ -11,7 +11,6 @@ from functools import lru_cache
 from typing import Any
 
 from bridge.errors import ProfileError
-from graph_fixes import formulas, spans
 
 # One axis: a fixed size, or an expression.
 Dim = int | str
@@ -134,6 +133,9 @@ class Profile:
         return [self.opt, low, high, between]
 
     def range_of(self, dim: Dim) -> Range:
+        # Imported here, since they bring NumPy, which the command's help does without.
+        from graph_fixes import formulas, spans
+
         box = self.box
         for divisor in _divisors(dim):
             if not spans.never(formulas.make("eq", formulas.parse(divisor), 0), box):

@@ -44,6 +44,8 @@ def interpolate(
     """Tracing would freeze the sizes that a factor is computed from."""
     rank = input.dim() - 2
     factors = [] if scale_factor is None or size is not None else per_axis(scale_factor, rank)
+    for length in _lengths(input, factors) if len(factors) == rank else ():
+        torch._check(length > 0)
     is_nearest = mode in ("nearest", "nearest-exact") and align_corners is None
     if (
         len(factors) != rank

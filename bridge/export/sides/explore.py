@@ -285,7 +285,7 @@ class Explorer:
         )
         if refusal is not error:
             refusal.__cause__ = error
-        if self.paths and path is not self.paths[0]:
+        if self.paths and path is not self.paths[0] and path.conditions:
             where = formulas.spelled(self.space.pruned(_all(path.conditions)))
             advice = f"That is where {where}. {self._what_works(path)}"
             refusal.advice = f"{refusal.advice} {advice}".strip()
@@ -375,6 +375,12 @@ class Explorer:
                 own := eager_error(self._module, self._call)
             ):
                 raise failures.example_error(own, self._module) from own
+            if not failures.is_limit_of_tracing(error) and (own := self._eager_error(path.sizes)):
+                path.also = []
+                region = make("and", path.region, _all(self._unproved(path, [])))
+                self.failures.append(self._failure(region, own))
+                self.paths.remove(path)
+                return
             refusal = self._refusal(path, error)
             raise refusal from refusal.__cause__
         self._examine(path)
