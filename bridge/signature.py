@@ -10,7 +10,6 @@ from bridge import shapes
 from bridge.errors import CallError
 from bridge.nesting import RefusedForm, Tree
 from bridge.shapes import Dim, Profile, Sizes
-from graph_fixes import formulas
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,8 @@ class Rejection:
     why: str
 
     def holds(self, sizes: Sizes) -> bool:
+        from graph_fixes import formulas  # It brings NumPy, which the command's help does without.
+
         return bool(formulas.value_of(formulas.parse(self.condition), sizes))
 
 

@@ -12,7 +12,7 @@ from bridge.diagnose.tensor_files import Feed
 from bridge.errors import UsageError
 from bridge.export.dynamic import Axes
 from bridge.export.from_onnx import random_example
-from bridge.export.profiles import read_profiles
+from bridge.export.profiles import read_profile
 from bridge.runtime import arrays
 from bridge.shapes import Profile, Sizes
 from bridge.signature import Input
@@ -39,7 +39,7 @@ def guesses(inputs: Sequence[Input]) -> list[Sizes]:
 
 def profile_for(inputs: Sequence[Input], given: Mapping[str, Any], defaults: Sizes) -> Profile:
     axes = Axes({spec.name: list(spec.shape) for spec in inputs})
-    return read_profiles({**defaults, **given}, axes, None)[0]
+    return read_profile({**defaults, **given}, axes, None)
 
 
 def sizes_of(inputs: Sequence[Input], feed: Feed) -> Sizes:

@@ -60,7 +60,3 @@ class Exported:
     # Empty where one trace holds over the whole range.
     sides: list[Side] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def assumptions(self) -> list[Side]:
-        return self.sides

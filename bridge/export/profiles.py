@@ -52,9 +52,9 @@ def read_profiles(given: Any, axes: Axes, example: Sizes | None) -> list[Profile
     profiles: list[Profile] = []
     entries: Sequence[Mapping[Any, Any]] = given or [{}]
     for index, entry in enumerate(entries):
-        profile = _profile(
-            entry, axes, example, f"Profile {index}" if len(given) > 1 else "The profile"
-        )
+        title = f"Profile {index}" if len(given) > 1 else "The profile"
+        profile = read_profile(entry, axes, example, title)
+        _require_buildable(profile, axes, title)
         if profile not in profiles:
             profiles.append(profile)
     return profiles
@@ -72,7 +72,9 @@ def require_equal(
         )
 
 
-def _profile(entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title: str) -> Profile:
+def read_profile(
+    entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title: str = "The profile"
+) -> Profile:
     names = shapes.names_in(axes.all_dims())
     spans = {
         shapes.canonical(str(getattr(key, "__name__", key))): _span(key, value, title)
@@ -90,12 +92,23 @@ def _profile(entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title:
         require_equal(profile, total, spans[total], f"{total} follows from its parts")
     for dim in axes.all_dims():
         low, _, high = profile.range_of(dim)
-        if low < 0 or low < high > LONGEST_DYNAMIC:
-            raise ProfileError(
-                f"{title} makes {dim} run from {low} to {high}; "
-                f"a size lies in 0 to {LONGEST_DYNAMIC}.",
-                "Give the largest size that calls will really have.",
-            )
+        if low < 0 or high > shapes.LARGEST_SIZE:
+            raise _out_of_range(title, dim, low, high)
+    return profile
+
+
+def _out_of_range(title: str, dim: shapes.Dim, low: int, high: int) -> ProfileError:
+    return ProfileError(
+        f"{title} makes {dim} run from {low} to {high}; a size lies in 0 to {LONGEST_DYNAMIC}.",
+        "Give the largest size that calls will really have.",
+    )
+
+
+def _require_buildable(profile: Profile, axes: Axes, title: str) -> None:
+    for dim in axes.all_dims():
+        low, _, high = profile.range_of(dim)
+        if low < high > LONGEST_DYNAMIC:
+            raise _out_of_range(title, dim, low, high)
     for tensor, dims in axes.dims.items():
         most = [profile.range_of(dim)[2] for dim in dims]
         if math.prod(most) > shapes.LARGEST_SIZE:
@@ -104,7 +117,6 @@ def _profile(entry: Mapping[Any, Any], axes: Axes, example: Sizes | None, title:
                 f"but a tensor holds at most {shapes.LARGEST_SIZE} elements.",
                 "Lower the max of its sizes, or give several profiles, each long in one size.",
             )
-    return profile
 
 
 def _span(name: Any, value: Any, title: str) -> Range:
