@@ -16,7 +16,7 @@ _LEAST_GAIN = 0.004
 # Microseconds over the quickest bucket that are worth no other.
 _UNNOTICED = 10
 # How often a request has exactly a range's min, opt or max. The others are spread over the range.
-_NAMED_SHARES = (0.15, 0.15, 0.1)
+_NAMED_SHARES = (0.1, 0.15, 0.1)
 _REQUESTS = 4096
 _MOST_CANDIDATES = 2048
 
@@ -34,15 +34,16 @@ def rooms_for(ranges: Mapping[str, Range], fixed: Sizes, cost: Cost, most: int) 
         columns = {name: np.asarray(size) for name, size in fixed.items()}
         return cost.at(columns | dict(zip(ranges, points.T, strict=True)))
 
-    def log_time(points: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(time(points), time(rooms).min() + _UNNOTICED))
+    def badness(points: np.ndarray) -> np.ndarray:
+        """The root counts a gain halfway between its microseconds and its share of the time."""
+        return np.sqrt(np.maximum(time(points), time(rooms).min() + _UNNOTICED))
 
     holds = (requests[None] <= rooms[:, None]).all(axis=2)
-    offered = np.where(holds, log_time(rooms)[:, None], np.inf).astype(np.float32)
-    chosen, times = [tops], np.full(_REQUESTS, log_time(np.array([tops]))[0], np.float32)
+    offered = np.where(holds, badness(rooms)[:, None], np.inf).astype(np.float32)
+    chosen, times = [tops], np.full(_REQUESTS, badness(np.array([tops]))[0], np.float32)
     while len(chosen) < most:
         gains = np.maximum(times - offered, 0).mean(axis=1)
-        if gains.max() < _LEAST_GAIN:
+        if 2 * gains.max() < _LEAST_GAIN * times.mean():
             break
         chosen.append(rooms[gains.argmax()].tolist())
         times = np.minimum(times, offered[gains.argmax()])
@@ -50,10 +51,10 @@ def rooms_for(ranges: Mapping[str, Range], fixed: Sizes, cost: Cost, most: int) 
 
 
 def _requests(span: Range, random: np.random.Generator) -> np.ndarray:
-    """Half of the unnamed sizes are even over the range, and half over its logarithm."""
+    """Half of the unnamed sizes are even over the range, and half over its top five octaves."""
     low, _, high = span
     even = random.uniform(low, high + 1, _REQUESTS)
-    small = np.exp(random.uniform(math.log(low), math.log(high + 1), _REQUESTS))
+    small = np.exp(random.uniform(math.log(max(low, high / 32)), math.log(high + 1), _REQUESTS))
     spread = (1 - sum(_NAMED_SHARES)) / 2
     kinds = random.choice(5, _REQUESTS, p=[*_NAMED_SHARES, spread, spread])
     return np.choose(kinds, [*span, even, small]).astype(np.int64).clip(low, high)
