@@ -23,9 +23,13 @@ class Lambda(torch.nn.Module):
 
 
 def convert(model, args=(), kwargs=None, *, options=None, **settings):
-    """export_and_build, with an engine that can be called on this machine."""
+    """export_and_build, with an engine that can be called on this machine.
+
+    Buckets double the time, so a test asks for them. The corpus has them.
+    """
     model = Lambda(model) if inspect.isfunction(model) else model
-    chosen = bridge.Options(**{"backend": BACKEND, "cache": False, **(options or {})})
+    defaults = {"backend": BACKEND, "cache": False, "buckets": False}
+    chosen = bridge.Options(**{**defaults, **(options or {})})
     return bridge.export_and_build(model, args, kwargs, options=chosen, **settings)
 
 
@@ -52,4 +56,10 @@ def cases_of(module):
 
 def convert_case(case, **settings):
     example = case.inputs(**case.points()[0])
-    return convert(case.model, example, dynamic_shapes=case.axes, profiles=case.ranges, **settings)
+    settings["options"] = {"buckets": None, **settings.get("options", {})}
+    engine = convert(
+        case.model, example, dynamic_shapes=case.axes, profiles=case.ranges, **settings
+    )
+    failed = [str(each) for each in engine.report.buckets if "failed" in each.why]
+    assert failed + [note for note in engine.report.notes if "The bucket" in note] == []
+    return engine

@@ -19,6 +19,7 @@ def is_seen(fault):
         except subprocess.TimeoutExpired:
             probe.kill()
             return True
+    print(printed)
     assert probe.returncode <= 0, "the probe itself failed"
     return probe.returncode < 0 or fault_probes.SEEN in printed
 

@@ -47,6 +47,9 @@ def build(request: dict[str, Any], *, releases_weights: bool = True) -> tuple[st
         ]
     library.take_channels_last(network, request.get("channels_last", ()))
     config = library.create_config(builder, request["target_gpu"], tf32=request["tf32"])
+    if request.get("one_stream"):
+        # A CUDA graph with branches takes a third longer over a chain of small kernels.
+        config.max_aux_streams = 0
     for ranges in request["profiles"]:
         profile = builder.create_optimization_profile()
         for name, (low, opt, high) in ranges.items():

@@ -23,6 +23,7 @@ from bridge.options import Options
 from bridge.runtime import arrays
 from bridge.verify.inputs import resized
 from graph_fixes import Model
+from graph_fixes.passes.engine import ENGINE_PASSES
 
 # The newest failure is always kept; older ones go beyond either limit.
 _MOST_KEPT = 5
@@ -60,6 +61,8 @@ class Evidence:
             self.fixed
             or repair(self._exported, chosen_passes(self._options), self._options)[0].model
         )
+        if stage.removeprefix("pass ") in (step.name for step in ENGINE_PASSES):
+            return {"model.onnx": self.final or fixed}
         if stage.startswith("pass"):
             return {"before.onnx": exported, "model.onnx": fixed}
         if stage == "precision" and self.final is not None:

@@ -15,6 +15,7 @@ from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
+from graph_fixes.passes.speed.wide_sums import wide_sums
 from graph_fixes.passes.tidy.common_nodes import common_nodes
 from graph_fixes.passes.tidy.fold_constants import fold_constants
 from graph_fixes.passes.tidy.no_ops import no_ops
@@ -53,4 +54,5 @@ ENGINE_PASSES = (
     subtracted_products,
     distinct_rows,
     distinct_widths,
+    wide_sums,
 )

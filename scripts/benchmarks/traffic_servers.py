@@ -92,9 +92,15 @@ def hand_buckets(stream: Stream) -> Server | None:
         name: sorted({high, *(step for step in suite.HAND_BUCKETS[name] if step < high)})
         for name, (_, _, high) in ranges.items()
     }
+    # The rival at its best: cuDNN picks its kernels by timing them, and images lie as it likes.
+    torch.backends.cudnn.benchmark = True
+    model.to(memory_format=torch.channels_last)
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     for room in reversed(list(itertools.product(*steps.values()))):
         inputs = halved(stream.inputs(dict(zip(steps, room, strict=True)), stream.case))
+        inputs = tuple(
+            x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs
+        )
         graphs[room] = captured(partial(model, *inputs), pool), inputs
 
     def serve(sizes: dict[str, int], _: Tensors) -> Callable[[], Any]:

@@ -168,7 +168,13 @@ def test_tensors_padded_on_many_axes_come_and_go_whole():
 
     axes = dict(enumerate("abcd"))
     ranges = {name: (1, 2 + axis, 5 + axis) for axis, name in axes.items()}
-    engine = convert(model, example(2, 3, 4, 5), dynamic_shapes=(axes, axes), profiles=ranges)
+    engine = convert(
+        model,
+        example(2, 3, 4, 5),
+        dynamic_shapes=(axes, axes),
+        profiles=ranges,
+        options={"buckets": None},
+    )
     assert all(each.steps for each in engine.report.buckets)
     for sizes in [(1, 1, 1, 1), (2, 3, 4, 5), (5, 6, 7, 8), (3, 1, 7, 3), (4, 6, 2, 8)]:
         assert_matches(engine, model, *example(*sizes), tolerance=0)

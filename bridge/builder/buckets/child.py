@@ -31,7 +31,9 @@ def _build(source: Model, box: dict[str, Any], plan: Path, request: dict[str, An
     copy = stored.with_name(f"{request['prefix']}{plan.stem}.onnx")
     write_parser_copy(model, copy, stored)
     own = {"graph": str(copy), "plan": str(plan), "channels_last": weights.channels_last}
-    _, problems = build({**request, **own, "profiles": []}, releases_weights=False)
+    _, problems = build(
+        {**request, **own, "profiles": [], "one_stream": True}, releases_weights=False
+    )
     if problems:
         raise BuildError(problems[0]["text"])
     if cuda.device_count() and library.quirks.compiles_on_load:

@@ -13,34 +13,36 @@ import onnx_graphsurgeon as gs
 from graph_fixes import Model, formulas, query
 from graph_fixes.target import Dim
 
-# In microseconds, fitted to the speed suite on an H100. Only the proportions matter.
-_CALL = 30.0
-_KERNEL = 6.0
+# In microseconds, fitted to the speed suite on an H200. Only the proportions matter.
+_CALL = 22.0
+_KERNEL = 4.3
 _STEP = 3.3
-_MULTIPLICATION = 4e-9
-_BYTE = 1.5e-7
+_MULTIPLICATION = 2.2e-9
+_BYTE = 8e-8
+# Small kernels fill the GPU badly. This much of the geometric mean of launches and work is added.
+_UNFILLED = 1.2
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _FREE = frozenset("Expand Flatten Identity Reshape Shape Slice Split Squeeze Unsqueeze".split())
+
+_Terms = dict[tuple[str, ...], float]
 
 
 class Cost:
     def __init__(self, model: Model) -> None:
-        # A product of dimensions -> its factor.
-        self._terms: dict[tuple[str, ...], float] = collections.defaultdict(float, {(): _CALL})
+        self._launches = _CALL
+        # A product of dimensions -> its factor; for work that runs in parallel, and for steps.
+        self._work: _Terms = collections.defaultdict(float)
+        self._steps: _Terms = collections.defaultdict(float)
         for node in model.graph.nodes:
             result = node.outputs[0]
             if result.shape is not None and result.dtype is not None and node.op not in _FREE:
-                self._add(_BYTE * result.dtype.itemsize, result.shape)
+                _add(self._work, _BYTE * result.dtype.itemsize, result.shape)
                 self._add_arithmetic(node, result)
 
     def at(self, sizes: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Sizes with no formula are left out."""
-        total = np.zeros(np.broadcast(*sizes.values()).shape)
-        for dims, factor in self._terms.items():
-            with contextlib.suppress(ValueError, KeyError):
-                values = (formulas.value_of(formulas.parse(dim), sizes) for dim in dims)
-                total += math.prod((np.maximum(value, 0) for value in values), start=factor)
-        return total
+        work = _total(self._work, sizes)
+        unfilled = _UNFILLED * np.sqrt(self._launches * work)
+        return self._launches + unfilled + work + _total(self._steps, sizes)
 
     def _add_arithmetic(self, node: gs.Node, result: gs.Tensor) -> None:
         first, second = ([*(tensor.shape for tensor in node.inputs), None, None])[:2]
@@ -54,13 +56,24 @@ class Cost:
             each = [2, second[-2]]
         elif node.op in _RECURRENT:
             each = [4, second[-1] + result.shape[-1]] if query.is_static(second) else []
-            self._add(_STEP, first[:1])
+            _add(self._steps, _STEP, first[:1])
         else:
             return
-        self._add(_KERNEL, [])
-        self._add(_MULTIPLICATION * result.dtype.itemsize / 2, [*result.shape, *each])
+        self._launches += _KERNEL
+        _add(self._work, _MULTIPLICATION * result.dtype.itemsize / 2, [*result.shape, *each])
 
-    def _add(self, factor: float, dims: Sequence[Dim]) -> None:
-        if None not in dims:
-            names = tuple(sorted(dim for dim in dims if isinstance(dim, str)))
-            self._terms[names] += factor * math.prod(dim for dim in dims if isinstance(dim, int))
+
+def _add(terms: _Terms, factor: float, dims: Sequence[Dim]) -> None:
+    if None not in dims:
+        names = tuple(sorted(dim for dim in dims if isinstance(dim, str)))
+        terms[names] += factor * math.prod(dim for dim in dims if isinstance(dim, int))
+
+
+def _total(terms: _Terms, sizes: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Sizes with no formula are left out."""
+    total = np.zeros(np.broadcast(*sizes.values()).shape)
+    for dims, factor in terms.items():
+        with contextlib.suppress(ValueError, KeyError):
+            values = (formulas.value_of(formulas.parse(dim), sizes) for dim in dims)
+            total += math.prod((np.maximum(value, 0) for value in values), start=factor)
+    return total

@@ -18,8 +18,9 @@ def bucket_graph(
     """Standard ONNX with fixed shapes."""
     model, target = graph_fixes.clone(source), replace(target, ranges=box)
     padding = pad_to_bucket(model, target, TRUE_SIZES)
-    passes = [step for step in (*AFTER_PADDING, *ENGINE_PASSES) if step.name not in skipped]
-    graph_fixes.run_passes(model, target, passes)
+    # Apart, since tidying would fold the casts that the engine's passes put on weights.
+    for passes in (AFTER_PADDING, ENGINE_PASSES):
+        graph_fixes.run_passes(model, target, [step for step in passes if step.name not in skipped])
     for finding in graph_fixes.lint(model, target):
         raise NotPaddedError(f"{finding.op}: {finding.why}", finding.origin)
     return model, padding

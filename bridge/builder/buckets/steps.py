@@ -12,11 +12,11 @@ from bridge.builder.buckets.cost import Cost
 from bridge.shapes import Range, Sizes
 
 # A bucket takes seconds to compile and a tenth of one to load. It must save this share of the time.
-_LEAST_GAIN = 0.004
+_LEAST_GAIN = 0.003
 # Microseconds over the quickest bucket that are worth no other.
-_UNNOTICED = 10
-# How often a request has exactly a range's min, opt or max. The others are spread over the range.
-_NAMED_SHARES = (0.1, 0.15, 0.1)
+_UNNOTICED = 15
+# How often a request has a range's min, its opt, its max, any size, or one within a few times opt.
+_SHARES = (0.15, 0.15, 0.05, 0.2, 0.45)
 _REQUESTS = 4096
 _MOST_CANDIDATES = 2048
 
@@ -41,6 +41,13 @@ def rooms_for(ranges: Mapping[str, Range], fixed: Sizes, cost: Cost, most: int) 
     holds = (requests[None] <= rooms[:, None]).all(axis=2)
     offered = np.where(holds, badness(rooms)[:, None], np.inf).astype(np.float32)
     chosen, times = [tops], np.full(_REQUESTS, badness(np.array([tops]))[0], np.float32)
+    # The profile names these: its opt, and that with the first size, mostly a batch, at its min.
+    opt = [span[1] for span in ranges.values()]
+    for named in (opt, [next(iter(ranges.values()))[0], *opt[1:]]):
+        own = np.where((requests <= named).all(axis=1), badness(np.array([named]))[0], np.inf)
+        if len(chosen) < most and (own.astype(np.float32) < times).any():
+            chosen.append(named)
+            times = np.minimum(times, own.astype(np.float32))
     while len(chosen) < most:
         gains = np.maximum(times - offered, 0).mean(axis=1)
         if 2 * gains.max() < _LEAST_GAIN * times.mean():
@@ -51,13 +58,11 @@ def rooms_for(ranges: Mapping[str, Range], fixed: Sizes, cost: Cost, most: int) 
 
 
 def _requests(span: Range, random: np.random.Generator) -> np.ndarray:
-    """Half of the unnamed sizes are even over the range, and half over its top five octaves."""
-    low, _, high = span
-    even = random.uniform(low, high + 1, _REQUESTS)
-    small = np.exp(random.uniform(math.log(max(low, high / 32)), math.log(high + 1), _REQUESTS))
-    spread = (1 - sum(_NAMED_SHARES)) / 2
-    kinds = random.choice(5, _REQUESTS, p=[*_NAMED_SHARES, spread, spread])
-    return np.choose(kinds, [*span, even, small]).astype(np.int64).clip(low, high)
+    low, opt, high = span
+    even = random.integers(low, high + 1, _REQUESTS)
+    near = np.rint(opt * np.exp(random.normal(size=_REQUESTS))).astype(np.int64)
+    near = np.where((low <= near) & (near <= high), near, even)
+    return np.choose(random.choice(len(_SHARES), _REQUESTS, p=_SHARES), [*span, even, near])
 
 
 def _round_numbers(span: Range) -> list[int]:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from bridge.runtime.bucket_files import StoredWeight
 from graph_fixes import Model, query
+from graph_fixes.products import PRODUCTS
 from graph_fixes.rewrite import redirect
 
 # Elements. Smaller weights stay in each plan.
@@ -40,7 +41,10 @@ def weights_as_inputs(model: Model, graph_file: Path) -> WeightInputs:
     originals, found = ir.load(graph_file).graph.initializers, WeightInputs()
     made: dict[str, gs.Variable] = {}
     for node in model.graph.nodes:
-        for index, weight in enumerate(list(node.inputs)):
+        for index, operand in enumerate(list(node.inputs)):
+            # `wide_sums` gives each product a cast of its own.
+            cast = query.producer(operand, "Cast") if len(operand.outputs) == 1 else None
+            weight = cast.inputs[0] if cast and node.op in PRODUCTS else operand
             stored = originals[weight.name].const_value if weight.name in originals else None
             if not isinstance(stored, ir.ExternalTensor) or not _can_be_input(weight, node):
                 continue
@@ -54,7 +58,10 @@ def weights_as_inputs(model: Model, graph_file: Path) -> WeightInputs:
                 found.stored[name] = StoredWeight(
                     str(stored.location), stored.offset or 0, weight.shape, weight.dtype.name, order
                 )
-            node.inputs[index] = made[name]
+            if weight is operand:
+                node.inputs[index] = made[name]
+            else:
+                operand.inputs[0].inputs, operand.shape = [made[name]], made[name].shape
             if node.op == "Transpose":
                 node.op, node.attrs = "Identity", {}
                 redirect(node.outputs[0], made[name])

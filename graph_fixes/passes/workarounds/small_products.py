@@ -53,6 +53,8 @@ def _is_small(node: gs.Node) -> bool:
     (a, b), result = node.inputs[:2], node.outputs[0]
     if a.dtype != np.float32 or any((query.rank(tensor) or 0) < 2 for tensor in (a, b, result)):
         return False
+    if query.producer(b, "Cast") and isinstance(b.inputs[0].inputs[0], gs.Constant):
+        return False  # `wide_sums` made it, of operands that TF32 holds exactly.
     length = a.shape[0 if node.attrs.get("transA") else -1]
     if not isinstance(length, int) or length == 0:
         return False

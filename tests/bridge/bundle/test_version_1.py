@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import bridge
+from bridge import trt
 from models import BACKEND, HAS_GPU
 
 FOLDER = Path(__file__).with_name("version_1")
@@ -21,3 +23,12 @@ def test_it_is_rebuilt_for_this_machine(tmp_path):
     folder = shutil.copytree(FOLDER, tmp_path / "bundle")
     assert bridge.rebuild_bundle(folder).passed("engine") == HAS_GPU
     assert bridge.verify_bundle(folder, BACKEND).passed("engine" if HAS_GPU else "graph")
+
+
+def test_its_plan_loads_under_its_own_release_and_else_the_error_names_rebuild():
+    if trt.library(trt.choose()).version != "1.5.0.114":
+        with pytest.raises(bridge.BundleError, match=r"1\.5\.0\.114(.|\n)*onnx-bridge rebuild"):
+            bridge.load(FOLDER)
+        return
+    assert bridge.load(FOLDER).report.precision == "fp32"
+    assert bridge.verify_bundle(FOLDER).passed("engine") == HAS_GPU

@@ -25,7 +25,6 @@ def folder(model, tmp_path_factory):
         dynamic_shapes=({0: "batch"},),
         profiles=[{"batch": (1, 4, 64)}, {"batch": 48}],
         output_dir=tmp_path_factory.mktemp("bundle"),
-        options={"buckets": False},
     ).path
 
 
@@ -101,7 +100,7 @@ def test_bind_runs_on_the_callers_own_tensors(model, folder):
 def test_a_loop_runs_without_a_graph():
     lstm = torch.nn.LSTM(4, 8)
     shapes = {"dynamic_shapes": ({0: "seq"},), "profiles": {"seq": (1, 5, 20)}}
-    engine = convert(lstm, (torch.randn(5, 2, 4),), options={"buckets": False}, **shapes)
+    engine = convert(lstm, (torch.randn(5, 2, 4),), **shapes)
     for _ in range(4):
         assert_matches(engine, lstm, torch.randn(7, 2, 4))
 

@@ -28,15 +28,17 @@ class Gated(nn.Module):
 
 
 @functools.cache
-def gated():
+def gated(buckets):
+    torch.manual_seed(0)
     model = Gated().eval()
     axes = {0: "batch", 1: "seq"}
     return model, converted(
-        "gated",
+        f"gated-{buckets}",
         model,
         call(2, 5),
         dynamic_shapes=(axes, axes),
         profiles=[{"batch": (0, 2, 8), "seq": (0, 5, 24)}, {"batch": 4, "seq": 8}],
+        options={"buckets": buckets},
     )
 
 
@@ -44,15 +46,15 @@ def call(batch, seq):
     return torch.randn(batch, seq, 16), torch.rand(batch, seq)
 
 
-@pytest.fixture
-def engine():
-    with bridge.load(gated()[1], BACKEND) as loaded:
+@pytest.fixture(params=[False, True] if HAS_GPU else [False], ids="buckets={}".format)
+def engine(request):
+    with bridge.load(gated(request.param)[1], BACKEND) as loaded:
         yield loaded
 
 
 def assert_right(outputs, inputs):
     with torch.no_grad():
-        expected = gated()[0](
+        expected = gated(False)[0](
             *(torch.as_tensor(np.array(x.tolist(), np.float32)).view(x.shape) for x in inputs)
         )
     outputs = [torch.as_tensor(output).cpu() for output in outputs]
@@ -146,10 +148,10 @@ def test_any_memory_layout_gives_right_results(engine, layout, sizes):
 @pytest.mark.parametrize("sizes", [(0, 5), (3, 0), (0, 0)])
 def test_empty_tensors_give_right_results(engine, sizes):
     for _ in range(4):
-        assert_matches(engine, gated()[0], *call(*sizes))
+        assert_matches(engine, gated(False)[0], *call(*sizes))
         inputs = [x.numpy() for x in call(*sizes)]
         assert_right(engine(*inputs), inputs)
-    assert_matches(engine, gated()[0], *call(2, 5))
+    assert_matches(engine, gated(False)[0], *call(2, 5))
 
 
 def test_close_during_calls_ends_each_with_a_result_or_an_error(engine):
@@ -176,12 +178,12 @@ def test_every_gpu_can_be_chosen():
     count = torch.cuda.device_count()
     for index in range(count):
         inputs = [x.to(f"cuda:{index}") for x in call(2, 5)]
-        with bridge.load(gated()[1], device=index) as engine:
+        with bridge.load(gated(False)[1], device=index) as engine:
             outputs = engine(*inputs)
         assert (outputs[0].device.index, torch.cuda.current_device()) == (index, 0)
         assert_right(outputs, inputs)
     with pytest.raises(bridge.BridgeError, match=f"no GPU {count}"):
-        bridge.load(gated()[1], device=count)
+        bridge.load(gated(False)[1], device=count)
 
 
 @pytest.mark.gpu

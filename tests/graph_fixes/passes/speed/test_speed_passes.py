@@ -114,11 +114,11 @@ def test_a_recurrent_layer_as_a_loop_gives_the_same(op, extra, direction):
 
 def test_a_single_row_in_float16_is_summed_gate_by_gate():
     model = parse(
-        """g (float16[6, 1, 3] x) => (float16[6, 2, 1, 5] y) {
-            y = LSTM<hidden_size = 5, direction = "bidirectional">(x, w, r)
+        """g (float16[6, 1, 3] x) => (float16[6, 2, 1, 64] y) {
+            y = LSTM<hidden_size = 64, direction = "bidirectional">(x, w, r)
         }""",
-        w=normal(2, 20, 3).astype(np.float16),
-        r=normal(2, 20, 5, seed=1).astype(np.float16),
+        w=normal(2, 256, 3).astype(np.float16),
+        r=normal(2, 256, 64, seed=1).astype(np.float16) / 8,
     )
     result = graph_fixes.fix(model, passes=[recurrent_loop])
     [loop] = [node for node in result.graph.node if node.op_type == "Scan"]
@@ -126,6 +126,26 @@ def test_a_single_row_in_float16_is_summed_gate_by_gate():
     assert [node.op_type for node in step.node].count("ReduceSum") == 4
     feed = {"x": normal(6, 1, 3).astype(np.float16)}
     np.testing.assert_allclose(*run(result, feed), *run(model, feed), atol=5e-3, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "extra"), [("LSTM", 4, ""), ("GRU", 3, ", linear_before_reset = 1")]
+)
+def test_one_length_for_all_rows_is_kept_in_the_loop(op, gates, extra):
+    states = ["h", "c"][: gates - 2]
+    text = f"""g (float[6, 2, 3] x, int32[1] n)
+        => (float[6, 2, 2, 5] y, {", ".join(f"float[2, 2, 5] {name}" for name in states)}) {{
+        lengths = Expand(n, rows)
+        y, {", ".join(states)} = {op}<hidden_size = 5, direction = "bidirectional" {extra}>(
+            x, w, r, "", lengths)
+    }}"""
+    model = parse(text, w=normal(2, gates * 5, 3), r=normal(2, gates * 5, 5), rows=np.array([2]))
+    result = graph_fixes.fix(model, passes=[recurrent_loop])
+    assert op not in ops(result)
+    for length in range(7):
+        feed = {"x": normal(6, 2, 3), "n": np.array([length], np.int32)}
+        for actual, expected in zip(run(result, feed), run(model, feed), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", "")])
