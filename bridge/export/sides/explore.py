@@ -74,6 +74,15 @@ def _all(conditions: Sequence[Condition]) -> Tree:
     return make("and", *(condition.formula for condition in conditions))
 
 
+def _not_broadcast(path: Path) -> list[Tree]:
+    """A trace that fails on unequal sizes says nothing of 1, which torch does not ask about."""
+    last = path.conditions[-1].formula if path.conditions else None
+    if not isinstance(last, tuple) or last[0] != "ne" or 0 in last[1:]:
+        return []
+    tests = (make("ne", size, 1) for size in last[1:])
+    return [test for test in tests if holds(test, path.sizes)]
+
+
 class Explorer:
     def __init__(
         self,
@@ -252,7 +261,8 @@ class Explorer:
             raise failures.example_error(own, self._module) from own
         is_ours = failures.is_limit_of_tracing(error)
         if not is_ours and (own := self._eager_error(path.sizes)):
-            self.failures.append(self._failure(path.region, own))
+            region = make("and", path.region, *_not_broadcast(path))
+            self.failures.append(self._failure(region, own))
             return None
         for other in self.paths if is_empty and not is_ours else ():
             # torch cannot trace all operators on empty tensors. The graph is checked there anyway.
@@ -359,10 +369,10 @@ class Explorer:
                 [Place(failure.origin, summary(failure.error))],
             ) from failure.error
         served, found = any_of(path.region for path in paths), paths[0].found
-        pins = found.frozen.items()
-        _refuse_frozen(
-            found, [n for n, size in pins if self.space.implies(served, ("eq", n, size))]
-        )
+        # A size of 1 may broadcast against the frozen one.
+        pins = {n: any_of([("eq", n, size), ("eq", n, 1)]) for n, size in found.frozen.items()}
+        wide = [n for n in pins if not self.space.implies(True, pins[n])]
+        _refuse_frozen(found, [name for name in wide if self.space.implies(served, pins[name])])
 
     def _translate(self, path: Path) -> None:
         dims, ranges = list(self._axes.dims.values()), self.space.ranges

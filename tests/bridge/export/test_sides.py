@@ -158,6 +158,19 @@ def test_a_size_that_one_side_freezes_is_refused_after_few_traces(monkeypatch):
     assert "freezes seq" in refusal(model)
 
 
+def test_sizes_that_must_be_equal_on_one_side_alone():
+    right_everywhere(
+        lambda x, y: x + y if x.shape[0] < 5 else x * y.sum(),
+        {"a": (1, 3, 7), "b": (1, 3, 7)},
+        lambda a, b: (torch.randn(a), torch.randn(b)),
+        ({0: "a"}, {0: "b"}),
+    )
+
+
+def test_a_size_that_must_match_a_constant_is_frozen():
+    assert "freezes seq=8" in refusal(lambda x: x + torch.ones(8, 4))
+
+
 def test_a_squeeze_that_changes_the_rank_of_a_result_is_refused():
     message = refusal(lambda x: x[:, :1].expand(-1, abs(x.shape[1] - 20) + 1, -1).squeeze(1))
     assert "return different things" in message
