@@ -36,6 +36,8 @@ MODEL_ATTRIBUTE = "model"
 
 @dataclass
 class Trace:
+    # The result of an earlier trace, at other sizes.
+    like: Tree | None = None
     program: torch.export.ExportedProgram = field(init=False)
     result: Tree = field(init=False)
     # Output name -> the type that the model returns it in.
@@ -72,6 +74,7 @@ def trace(
     axes: Axes,
     ranges: dict[str, tuple[int, int]],
     sizes: shapes.Sizes,
+    like: Tree | None = None,
 ) -> Trace:
     """Trace at `sizes`. Only shapes matter there, so the tensors are never filled."""
     whole = shapes.Profile({name: (low, sizes[name], high) for name, (low, high) in ranges.items()})
@@ -90,7 +93,7 @@ def trace(
                 if low < high
             }
         )
-    record = Trace()
+    record = Trace(like)
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
@@ -152,6 +155,8 @@ def _run(
         if not t.is_inference() and t._version
     ]
     record.result, leaves = call.flatten_result(result)
+    if record.like and (alike := _leaves_like(record.like, record.result, leaves)) is not None:
+        record.result, leaves = record.like, dict(zip(record.like.names(), alike, strict=True))
     outputs = [
         leaf if isinstance(leaf, torch.Tensor) else _number_as_tensor(leaf)
         for leaf in leaves.values()
@@ -162,9 +167,22 @@ def _run(
     return tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in outputs)
 
 
+def _leaves_like(like: Tree, own: Tree, leaves: dict[str, Any]) -> list[Any] | None:
+    """A size that is returned passes for a constant where it is pinned. None if more differs."""
+    if like.kind == "number" and own.kind == "constant" and isinstance(own.value, int | float):
+        return [own.value]
+    if like.kind == own.kind and own.kind in ("tensor", "number"):
+        return [leaves[own.value]]
+    if (like.kind, like.value, like.keys) != (own.kind, own.value, own.keys):
+        return None
+    parts = [_leaves_like(*pair, leaves) for pair in zip(like.children, own.children, strict=True)]
+    return None if any(part is None for part in parts) else [x for p in parts for x in p or ()]
+
+
 def _number_as_tensor(number: Any) -> torch.Tensor:
     types = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
-    return torch.scalar_tensor(number, dtype=types[type(number)])
+    plain = {int: torch.int64, float: torch.float32, bool: torch.bool}
+    return torch.scalar_tensor(number, dtype={**types, **plain}[type(number)])
 
 
 def _call(model: torch.nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:

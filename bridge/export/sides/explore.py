@@ -98,7 +98,6 @@ class Explorer:
         self._module, self._call, self._axes, self._opset = module, call, axes, opset
         self._casts = Casts()
         self._count = 0
-        self._retried: list[Sizes] = []
         # Paths that make the calls of a known one, and leave something else behind in Python.
         self._unlike_in_python: list[Path] = []
         # Why sizes had to be traced one by one.
@@ -173,8 +172,9 @@ class Explorer:
         pinned = {name: sizes[name] for needed in empty for name in formulas.names_in(needed)}
         pinned |= {name: sizes[name] for name in fixed}
         ranges = self.space.ranges | {name: (size, size) for name, size in pinned.items()}
+        like = self.paths[0].trace.result if self.paths else None
         traced = self._casts.traced(
-            lambda: trace(self._module, self._call, self._axes, ranges, sizes)
+            lambda: trace(self._module, self._call, self._axes, ranges, sizes, like)
         )
         path = Path(sizes, traced, guards.symbols_of(traced, self._axes))
         assumed = [make("eq", *pin) for pin in pinned.items()]
@@ -186,14 +186,6 @@ class Explorer:
             raise UsageError(
                 "The model returns no tensor, so there is nothing for an engine to compute."
             )
-        if (
-            self.paths
-            and traced.result != self.paths[0].trace.result
-            and sizes not in self._retried
-        ):
-            # A size that is returned must stay a symbol, or it passes for a constant.
-            self._retried.append(sizes)
-            return self._follow(sizes)
         self._examine(path)
         for other in self.paths:
             firm = [c for c in other.conditions if not self._is_slight(c.formula)]

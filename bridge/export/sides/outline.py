@@ -13,7 +13,7 @@ from bridge.export.symbols import SYMBOLIC, Symbols
 from bridge.export.tracing import Trace
 
 aten = torch.ops.aten
-_RESHAPING = (aten.expand, aten.view, aten.reshape, aten.slice, aten.alias)
+_RESHAPING = (aten.expand, aten.view, aten.reshape, aten.slice, aten.alias, aten.contiguous)
 
 
 def are_alike(traces: list[tuple[Trace, Symbols]], pinned: shapes.Sizes) -> bool:
