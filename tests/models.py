@@ -25,7 +25,7 @@ class Lambda(torch.nn.Module):
 def convert(model, args=(), kwargs=None, *, options=None, **settings):
     """export_and_build, with an engine that can be called on this machine.
 
-    Buckets double the time, so a test asks for them. The corpus has them.
+    Buckets take time to build, so a test asks for them. The corpus has them.
     """
     model = Lambda(model) if inspect.isfunction(model) else model
     defaults = {"backend": BACKEND, "cache": False, "buckets": False}

@@ -159,6 +159,13 @@ def test_classic_plan_is_served_as_it_is_unless_it_needs_our_runtime(tmp_path):
     model = write_triton_repository(nested, tmp_path / "models")
     assert contents(model.path / "1") == {"model.plan": (nested / "model.plan").read_bytes()}
     assert "pip" not in model.dockerfile.read_text()
+    for version, line in [
+        ("10.9.0.34", "TRITON_RELEASE=25.03\n"),
+        ("11.1.0.5", "TRITON_RELEASE\n"),
+    ]:
+        with_plans(nested, version=version)
+        text = write_triton_repository(nested, tmp_path / "models").dockerfile.read_text()
+        assert f"ARG {line}" in text and version in text
 
     model = write_triton_repository(classic_tagger(tmp_path / "ragged"), tmp_path / "models")
     assert (model.backend, model.why_python) == ("python", "a joined batch may fit no profile")
