@@ -98,6 +98,7 @@ class Judge:
             backend="tensorrt" if self.settings.stage == "gpu" else "onnxruntime",
             verify=verify,
             cache=False,
+            buckets=False,
             max_cuda_graphs=0,
             build_timeout=_BUILD_SECONDS,
         )

@@ -15,10 +15,11 @@ from opinfo_sweep.samples import Sample
 
 Change = Callable[[Tensor], Tensor]
 
-# Their tensors hold sizes or places that PyTorch does not check, or must be sorted.
-_KEPT = re.compile(r"bincount|one_hot|searchsorted|_segment_reduce|ctc_loss")
+# Their tensors hold sizes or places that PyTorch does not check, must be sorted, or must be equal
+# where two are written to one place.
+_KEPT = re.compile(r"unpool|bincount|one_hot|searchsorted|_segment_reduce|ctc_loss")
 _ONLY_INPUT = re.compile(
-    r"repeat_interleave|bucketize|unpool|split|narrow|_unsafe|histogram|grid_sample|polynomial|prelu"
+    r"repeat_interleave|bucketize|split|narrow|_unsafe|histogram|grid_sample|polynomial|prelu"
 )
 # By operator, type and kind of values. PyTorch leaves these open, or they are past a stated limit.
 _UNDEFINED = re.compile(
@@ -26,6 +27,9 @@ _UNDEFINED = re.compile(
     r"|cholesky_ex .* (plain|zero)"  # What is left of a factorisation that failed.
     r"|(grid_sample|interpolate|upsample).* (nan|infinite)"  # A neighbour of weight 0 may be read.
     r"|pow\w* int64 (large|far|huge|special)"  # A power that overflows.
+    r"|zeta .* special"  # PyTorch's series overflows to NaN where the sum is 0.
+    r"|^(byte|char|short|int|long) float32 (huge|infinite|nan|special)"  # It does not fit.
+    r"|^linspace.* int64 (large|far|huge)"  # PyTorch's float64 may round one off.
     r"|with_dtype int64 far"  # These ask for float64, which an engine computes in float32.
 )
 

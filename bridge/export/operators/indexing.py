@@ -132,15 +132,19 @@ def _cropped(source: Tensor, index: Tensor) -> Tensor:
 
 def _scatter_cropped(operator: Any) -> None:
     @RULES.decomposes(operator)
-    def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    def scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
         if statically_known_true(index.numel() == 0):
             return x
-        if not _is_larger(source, index):
+        if x.dim() == 0 or index.dim() == 0:
+            flat = source.reshape(-1) if isinstance(source, Tensor) else source
+            return operator(x.reshape(-1), 0, index.reshape(-1), flat).reshape(x.shape)
+        if not isinstance(source, Tensor) or not _is_larger(source, index):
             return NotImplemented
         return operator(x, dim, index, _cropped(source, index))
 
 
 _scatter_cropped(aten.scatter.src)
+_scatter_cropped(aten.scatter.value)
 _scatter_cropped(aten.scatter_add.default)
 
 

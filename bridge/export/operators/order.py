@@ -184,4 +184,6 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     widening = (low == high).to(x.dtype)
     low, high = low - widening, high + widening
     place = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    # Far from zero the widening is rounded away.
+    place = torch.where(low == high, bins // 2, place)
     return x.new_zeros(bins).scatter_add(0, place, ((x >= low) & (x <= high)).to(x.dtype))

@@ -116,7 +116,8 @@ def covariance(
 def correlation(input: Tensor) -> Tensor:
     c = covariance(input)
     if c.dim() == 0:
-        return c / c
+        # TensorRT takes c / c for 1.
+        return torch.where((c > 0) & (c < math.inf), torch.ones_like(c), math.nan)
     spread = c.diagonal().sqrt()
     return (c / spread / spread[:, None]).clamp(-1, 1)
 

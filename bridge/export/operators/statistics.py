@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.export.operators.axes import Size, floating, is_one, may_be_empty, per_axis
+from bridge.export.operators.axes import Size, floating, is_one, may_be_empty, per_axis, upper_bound
 from bridge.export.operators.rules import Rules, aten, prims
 
 RULES = Rules()
 # Its translation takes a mean of its own.
 RULES.distrusts(aten.mse_loss.default)
+
+_LONGEST_PLAIN_SUM = 1024
 
 Dims = Sequence[int] | int | None
 
@@ -44,13 +46,11 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = Non
 
 @RULES.decomposes(prims.var.default)
 def variance(x: Tensor, dims: Dims, correction: float | None = 1, **_: Any) -> Tensor:
-    axes, first = _axes(x, dims), x
-    if not may_be_empty(x, axes):
-        # Far from zero a long sum rounds by more than the spread, so one element is the origin.
-        for axis in axes:
-            first = first.narrow(axis, 0, 1)
-        x = x - first
+    axes = _axes(x, dims)
     centred = x - x.mean(axes, keepdim=True)
+    if upper_bound(_count(x, dims)) > _LONGEST_PLAIN_SUM:
+        # Far from zero a long sum rounds by more than the spread, which a second mean takes out.
+        centred = centred - centred.mean(axes, keepdim=True)
     count = _number(_count(x, dims), floating(x))
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)
     return (centred * centred).mean(axes) * (count / freedom).to(x.dtype)
