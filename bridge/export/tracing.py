@@ -181,8 +181,8 @@ def _leaves_like(like: Tree, own: Tree, leaves: dict[str, Any]) -> list[Any] | N
 
 def _number_as_tensor(number: Any) -> torch.Tensor:
     types = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
-    plain = {int: torch.int64, float: torch.float32, bool: torch.bool}
-    return torch.scalar_tensor(number, dtype={**types, **plain}[type(number)])
+    plain: dict[type, torch.dtype] = {int: torch.int64, float: torch.float32, bool: torch.bool}
+    return torch.scalar_tensor(number, dtype=types.get(type(number)) or plain[type(number)])
 
 
 def _call(model: torch.nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -68,6 +68,8 @@ def _outline(trace: Trace, symbols: Symbols, pinned: shapes.Sizes) -> list[Any]:
             continue
         places[node] = f"%{len(calls)}"
         args, kwargs = node.args, node.kwargs
+        if node.target is aten.slice.Tensor and args[2:3] == (None,):
+            args = (*args[:2], 0, *args[3:])
         if node.target is aten.scaled_dot_product_attention.default and shape(args[1])[-2] == "1":
             # With one key, is_causal changes nothing, and models turn it off.
             args = (*args, *(None, 0.0)[len(args) - 3 :])[:5]
