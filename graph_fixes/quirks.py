@@ -25,6 +25,8 @@ class Fault(enum.StrEnum):
     DROPPED_UPDATES = enum.auto()
     CONFUSED_SUBTRACTION = enum.auto()
     CONFUSED_PRODUCTS = enum.auto()
+    NESTED_SUMS = enum.auto()
+    LOST_SLICE = enum.auto()
     # Worked around by the runtime.
     GROWING_CONTEXTS = enum.auto()
     RACING_CONTEXTS = enum.auto()
@@ -66,7 +68,7 @@ _RTX_1_5 = Quirks(
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
-_RTX_1_6 = _RTX_1_5
+_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE})
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
 # parser, which it shares with TensorRT-RTX, and those that guard against overflow.
 CLASSIC = Quirks(

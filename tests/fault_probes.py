@@ -230,6 +230,28 @@ def confused_products():
     return is_wrong(model, *feeds, n=(1, 78, 1024))
 
 
+def nested_sums():
+    model = parse("""g (float[2, 3] x, float[2, 3] p) => (float y) {
+        logs = LogSoftmax(x)
+        terms = Mul(logs, p)
+        y = ReduceSum<keepdims = 0>(terms)
+    }""")
+    return is_wrong(model, {"x": normal(2, 3), "p": normal(2, 3, seed=1)}, tolerance=1e-3)
+
+
+def lost_slice():
+    text = """g (float[4, 8] x) => (float y) {
+        corner = Slice(x, zeros, ones)
+        shifted = Sub(x, corner)
+        mean = ReduceMean(shifted)
+        centred = Sub(shifted, mean)
+        squares = Mul(centred, centred)
+        y = ReduceMean<keepdims = 0>(squares)
+    }"""
+    model = parse(text, zeros=np.array([0, 0]), ones=np.array([1, 1]))
+    return is_wrong(model, {"x": normal(4, 8)}, tolerance=1e-3)
+
+
 def changing_shapes():
     """Calls an engine of several products at another shape with each step."""
     rows = normal(256, 64).astype("f2")

@@ -142,12 +142,12 @@ def test_a_bound_that_is_no_size_is_refused(bound):
 
 
 def test_the_layer_that_cannot_take_padding_is_named_rather_than_the_mask():
-    def normalised(x, mask):
+    def sampled(x, mask):
         rows = x[mask]
-        return F.group_norm(rows.T[None], 2)
+        return F.grid_sample(rows[None, None], x[None, None, :, :2], align_corners=True)
 
     with pytest.raises(bridge.BridgeError) as refusal:
-        convert(normalised, (torch.randn(6, 4), masks(6)[2]))
+        convert(sampled, (torch.randn(6, 4), masks(6)[2]))
     assert [place.origin.text for place in refusal.value.places] == [
-        "return F.group_norm(rows.T[None], 2)"
+        "return F.grid_sample(rows[None, None], x[None, None, :, :2], align_corners=True)"
     ]

@@ -183,6 +183,9 @@ class _Evidence:
             errors = metrics.distance(actual, expected)
             # Small moves add up in the error of the output as a whole.
             is_excused |= is_right & (errors <= self._spread)
+            # A move within the tolerance, and rounding, may together be outside it.
+            moved = expected + np.clip(actual - expected, -self._spread, self._spread)
+            is_excused |= ~is_right & self._found_actual & self._is_close(actual, moved)
             is_loose = self._moves & (errors <= 2 * self._spread)
         if np.count_nonzero(is_loose & ~is_excused & ~is_right) <= _CROWDED_SHARE * actual.size:
             is_excused |= is_loose

@@ -22,6 +22,8 @@ from graph_fixes.passes.tidy.no_ops import no_ops
 from graph_fixes.passes.workarounds.crowded_scatter import crowded_scatter
 from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
 from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
+from graph_fixes.passes.workarounds.lost_slice import lost_slice
+from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
 from graph_fixes.passes.workarounds.shifted_chains import shifted_chains
 from graph_fixes.passes.workarounds.short_chains import short_chains
@@ -48,6 +50,8 @@ ENGINE_PASSES = (
     small_products,
     short_chains,
     shifted_chains,
+    nested_sums,
+    lost_slice,
     open_attention,
     pointwise_convolutions,
     crowded_scatter,

@@ -17,6 +17,8 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.build import END, Builder
+from graph_fixes.passes.workarounds.short_chains import SHORT_SUM, behind_a_scan
+from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -47,8 +49,13 @@ def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     shares = [
         edit.op("Add", edit.op("MatMul", x, w[d].T), input_bias[d]) for d in range(directions)
     ]
+    # An LSTM that starts from zeros can wait through the padding, even where that comes first.
+    waits = length is not None and node.op == "LSTM" and _is_zero(query.operand(node, 5))
+    if waits:
+        shares = [_holding(share, length, edit) for share in shares]
+    end = None if waits else length
     shares = [
-        edit.unsqueeze(_in_order(s, back, length, edit), 1)
+        edit.unsqueeze(_in_order(s, back, end, edit), 1)
         for s, back in zip(shares, backwards, strict=True)
     ]
     state_shape = edit.vector(directions, edit.size(x, 1), hidden)
@@ -66,26 +73,31 @@ def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     else:
         product = body.op("MatMul", old[0], r.transpose(0, 2, 1))
         new = _gru_step(body, own_share, body.op("Add", product, state_bias[:, None]), old)
+    if hidden <= SHORT_SUM and edit.target.quirks.has(Fault.DOUBLING_PRODUCTS):
+        new[0] = behind_a_scan(new[0], body)
     results = [*new, body.op("Identity", new[0])]
     graph = gs.Graph(body.nodes, [*old, own_share], results, name=edit.model.fresh_name("loop"))
 
     joined = edit.op("Concat", *shares, axis=1)
-    if length is not None and node.op == "LSTM":
-        joined = _holding(joined, length, edit)
+    if end is not None and node.op == "LSTM":
+        joined = _holding(joined, end, edit)
     *finals, steps = edit.ops("Scan", len(results), *states, joined, body=graph, num_scan_inputs=1)
     for tensor in finals:
         tensor.dtype, tensor.shape = x.dtype, list(old[0].shape)
     steps.dtype, steps.shape = x.dtype, [x.shape[0], *old[0].shape]
     parts = [
-        _in_order(edit.slice(steps, 1, d, d + 1), back, length, edit)
+        _in_order(edit.slice(steps, 1, d, d + 1), back, end, edit)
         for d, back in enumerate(backwards)
     ]
     result = edit.op("Concat", *parts, axis=1)
     if length is None:
         return [result, *finals]
     last = edit.squeeze(edit.op("Max", edit.op("Sub", length, 1), 0), 0)
-    finals[0], has_steps = edit.op("Gather", steps, last, axis=0), edit.op("Greater", length, 0)
-    result = edit.op("Where", _is_early(result, length, edit), result, 0)
+    ended, has_steps = edit.op("Gather", steps, last, axis=0), edit.op("Greater", length, 0)
+    if waits:
+        finals[0] = edit.op("Where", np.reshape(backwards, (-1, 1, 1)), finals[0], ended)
+    else:
+        finals[0], result = ended, edit.op("Where", _is_early(result, length, edit), result, 0)
     return [result, *(edit.op("Where", has_steps, state, 0) for state in finals)]
 
 
@@ -113,6 +125,13 @@ def _shared_length(node: gs.Node) -> gs.Tensor | None:
     return lengths if lengths is not None and query.same_shape(lengths.shape, [1]) else None
 
 
+def _is_zero(state: gs.Tensor | None) -> bool:
+    while source := query.producer(state, "Cast", "Expand", "Reshape", "Slice"):
+        state = source.inputs[0]
+    values = query.constant(state)
+    return state is None or (values is not None and not values.any())
+
+
 def _in_order(
     steps: gs.Tensor, backwards: bool, length: gs.Tensor | None, edit: Rewriter
 ) -> gs.Tensor:
@@ -130,8 +149,8 @@ def _is_early(steps: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
 
 
 def _holding(shares: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
-    """Past `length`, an LSTM's gates let nothing in and forget nothing. The loop needs no mask."""
-    gates = np.repeat([-_SATURATING, 0, _SATURATING, 0], shares.shape[-1] // 4)
+    """Past `length`, the gates let nothing in or out and forget nothing. The loop needs no mask."""
+    gates = np.repeat([-_SATURATING, -_SATURATING, _SATURATING, 0], shares.shape[-1] // 4)
     return edit.op("Where", _is_early(shares, length, edit), shares, gates.astype(shares.dtype))
 
 

@@ -15,11 +15,12 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.build import Builder
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # Up to this length of its sums, the builder takes a product for elementwise work.
-_SHORT_SUM = 4
+SHORT_SUM = 4
 _MOST_DOUBLINGS = 4
 
 
@@ -32,7 +33,7 @@ def short_chains(node: gs.Node, edit: Rewriter) -> Replacement:
         count = max(count, min(before) + 1)
     elif _is_tiny_product(node):
         operands = {tensor.name: tensor for tensor in node.inputs}
-        apart = {name: _behind_a_scan(tensor, edit) for name, tensor in operands.items()}
+        apart = {name: behind_a_scan(tensor, edit) for name, tensor in operands.items()}
         count, result = 1, edit.op("MatMul", *(apart[tensor.name] for tensor in node.inputs))
     doublings.update({tensor.name: count for tensor in node.outputs})
     return result
@@ -42,8 +43,8 @@ def _is_tiny_product(node: gs.Node) -> bool:
     if node.op != "MatMul" or node.inputs[0].dtype not in query.FLOAT_TYPES:
         return False
     length = (node.inputs[0].shape or [None])[-1]
-    return isinstance(length, int) and length <= _SHORT_SUM
+    return isinstance(length, int) and length <= SHORT_SUM
 
 
-def _behind_a_scan(tensor: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+def behind_a_scan(tensor: gs.Tensor, edit: Builder) -> gs.Tensor:
     return edit.squeeze(edit.op("CumSum", edit.unsqueeze(tensor, -1), -1), -1)

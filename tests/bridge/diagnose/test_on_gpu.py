@@ -10,7 +10,19 @@ from bridge.diagnose import bench, compare
 
 pytestmark = pytest.mark.gpu
 
-GRID_SAMPLE_MEND = "grid_sample"
+
+class Likelihood(torch.nn.Module):
+    """With large scores it meets a real fault, once `stable_logs` is skipped."""
+
+    def forward(self, x):
+        scores = x.tanh() * 300
+        totals = scores.logsumexp(-1)
+        return totals.sin() + totals
+
+
+def convert_likelihood(folder, **options):
+    options = {"max_cuda_graphs": 0, "skip_passes": ["stable_logs"], **options}
+    return models.convert(Likelihood(), (torch.randn(4, 16),), output_dir=folder, options=options)
 
 
 class Warp(torch.nn.Module):
@@ -38,20 +50,20 @@ def convert_warp(folder, **options):
     )
 
 
-def test_the_real_grid_sample_fault_is_located(tmp_path):
-    convert_warp(tmp_path / "bundle", skip_passes=[GRID_SAMPLE_MEND], verify=False).close()
+def test_a_real_fault_is_located(tmp_path):
+    convert_likelihood(tmp_path / "bundle", verify=False).close()
     ran = planted.command("compare", tmp_path / "bundle", "--per-layer", "--json")
     location = ran.json["location"]
-    assert (ran.status, location["op"], location["confirmed"]) == (1, "GridSample", True)
-    assert "grid_sample(features, grid" in location["origin"]["text"]
+    assert (ran.status, location["op"], location["confirmed"]) == (1, "ReduceLogSumExp", True)
+    assert "scores.logsumexp(-1)" in location["origin"]["text"]
 
 
-def test_the_real_grid_sample_fault_is_reduced_as_its_error_says(tmp_path, monkeypatch):
+def test_a_real_fault_is_reduced_as_its_error_says(tmp_path, monkeypatch):
     with pytest.raises(bridge.VerificationError) as caught:
-        convert_warp(None, skip_passes=[GRID_SAMPLE_MEND])
+        convert_likelihood(None)
     monkeypatch.chdir(tmp_path)
     ran = planted.command(*shlex.split(str(caught.value).splitlines()[-1])[1:], "--json")
-    assert [node["op"] for node in ran.json["nodes"]] == ["GridSample"]
+    assert [node["op"] for node in ran.json["nodes"]] == ["ReduceLogSumExp"]
     assert ran.json["script_confirmed"]
 
 

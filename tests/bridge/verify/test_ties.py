@@ -6,7 +6,7 @@ import bridge
 from bridge.export import Request, export
 from bridge.verify import Verifier
 from bridge.verify.cases import Case, judge, set_typical_magnitudes
-from bridge.verify.ties import NearTies
+from bridge.verify.ties import NearTies, _Evidence
 from graph_fixes import rule
 from models import convert
 
@@ -105,3 +105,10 @@ def test_a_tie_inside_a_branch_is_found():
     ties = NearTies(lambda: exported.model, exported.signature, exported.profiles)
     rest = ties(case, {"output": np.full(ROWS, 6)}, bridge.Tolerance(1e-2, ties=1e-3))
     assert rest["output"].tolist() == [2] * (ROWS // 2) + [6] * (ROWS // 2)
+
+
+def test_a_small_move_and_rounding_are_excused_together_and_no_more():
+    tolerance, expected = bridge.Tolerance(rtol=0, atol=1.0), np.zeros(3, np.float32)
+    evidence = _Evidence(np.float32([1.2, 1.2, 2.0]), expected, expected, tolerance, 1.0)
+    evidence.add(np.float32([0.9, 0.0, 0.9]))
+    np.testing.assert_allclose(evidence.excused(), [0, 1.2, 2.0])

@@ -24,7 +24,8 @@ def test_points_inside_and_outside(mode, padding, corners):
     feeds = [
         {"x": normal(n, 2, d, 4, 5), "grid": normal(n, 2, 3, 4, 3)} for n, d in ((2, 3), (1, 6))
     ]
-    mended(volume_sample, model, *feeds, n=(1, 2, 3), d=(2, 3, 6))
+    # Later releases build it.
+    mended(volume_sample, model, *feeds, refused=False, n=(1, 2, 3), d=(2, 3, 6))
 
 
 def test_an_image_is_left_alone():

@@ -131,15 +131,17 @@ def test_a_single_row_in_float16_is_summed_gate_by_gate():
 @pytest.mark.parametrize(
     ("op", "gates", "extra"), [("LSTM", 4, ""), ("GRU", 3, ", linear_before_reset = 1")]
 )
-def test_one_length_for_all_rows_is_kept_in_the_loop(op, gates, extra):
+@pytest.mark.parametrize("start", ["", ", start"])
+def test_one_length_for_all_rows_is_kept_in_the_loop(op, gates, extra, start):
     states = ["h", "c"][: gates - 2]
     text = f"""g (float[6, 2, 3] x, int32[1] n)
         => (float[6, 2, 2, 5] y, {", ".join(f"float[2, 2, 5] {name}" for name in states)}) {{
         lengths = Expand(n, rows)
         y, {", ".join(states)} = {op}<hidden_size = 5, direction = "bidirectional" {extra}>(
-            x, w, r, "", lengths)
+            x, w, r, "", lengths{start})
     }}"""
-    model = parse(text, w=normal(2, gates * 5, 3), r=normal(2, gates * 5, 5), rows=np.array([2]))
+    weights = {"w": normal(2, gates * 5, 3), "r": normal(2, gates * 5, 5), "start": normal(2, 2, 5)}
+    model = parse(text, **weights, rows=np.array([2]))
     result = graph_fixes.fix(model, passes=[recurrent_loop])
     assert op not in ops(result)
     for length in range(7):
