@@ -19,7 +19,7 @@ _ANY_OF_EQUALS = re.compile(r"^(sort|argsort|topk|kthvalue|median|nanmedian|mode
 # How far a NaN, an infinity or an overflow spreads in these depends on the order of their sums,
 # which PyTorch leaves open. Where one is about, the engine may give another or more of them.
 _SPREADING = re.compile(
-    r"^fft|prod$|stft|margin_loss|embedding_bag|corrcoef|lerp|quantile"
+    r"^fft|stft|margin_loss|embedding_bag|corrcoef|lerp|quantile"
     r"|_mean$|native_\w+_norm|batch_norm_with|instance_norm|_backward_data|[cp]dist|polynomial|zeta|matrix_(exp|power)|attention"
 )
 # Likewise; and as their pivots then differ too, nothing is compared.

@@ -30,6 +30,7 @@ _UNDEFINED = re.compile(
     r"|zeta .* special"  # PyTorch's series overflows to NaN where the sum is 0.
     r"|^(byte|char|short|int|long) float32 (huge|infinite|nan|special)"  # It does not fit.
     r"|^linspace.* int64 (large|far|huge)"  # PyTorch's float64 may round one off.
+    r"|^(masked.)?prod float32 (large|huge)"  # It may overflow before or after it meets a 0.
     r"|attention.* huge"  # The scores overflow.
     r"|masked.(var|std) int64 far"  # The spread is less than a step of float32.
     r"|with_dtype int64 far"  # These ask for float64, which an engine computes in float32.
