@@ -68,7 +68,7 @@ _RTX_1_5 = Quirks(
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
-_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE})
+_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.FINITE_CLIP})
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
 # parser, which it shares with TensorRT-RTX, and those that guard against overflow.
 CLASSIC = Quirks(

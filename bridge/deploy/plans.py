@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from bridge.bundle import GRAPH_FILE, Manifest
 from bridge.fix import target_for
 from bridge.options import Options
 from bridge.report import Report
-from graph_fixes import PASSES, Target
+from graph_fixes import WORKAROUNDS, Target
 
 
 def make_plans(folder: Path, manifest: Manifest, report: Report, options: Options) -> Manifest:
@@ -22,10 +21,8 @@ def make_plans(folder: Path, manifest: Manifest, report: Report, options: Option
     graph, signature, profiles = folder / GRAPH_FILE, manifest.signature, manifest.profiles
     target = target_for(profiles, options)
     chosen = _buckets(graph, manifest, report, target, options)
-    # The graph was mended for the release that built it, and this one may have other faults.
-    first: Sequence[graph_fixes.Pass] = [step for step in PASSES if step.fault]
     with (
-        building(graph, folder, signature, profiles, options, first) as plans,
+        building(graph, folder, signature, profiles, options, WORKAROUNDS) as plans,
         BucketJob(graph, chosen.boxes, profiles, target, options) as job,
     ):
         manifest = replace(manifest, plans=plans(), buckets=job.result())

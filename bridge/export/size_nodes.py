@@ -21,6 +21,10 @@ from graph_fixes.build import Builder
 from graph_fixes.formulas import Tree, make
 
 LARGEST_TABLE = 2**22
+# Each adds 20 ms to the build, and 2 KB to the plan.
+MOST_STEPS = 2**10
+# TensorRT takes a size that is computed from a longer tensor for one that depends on the data.
+_LONGEST_SHAPE = 64
 _FINEST_FRACTION = 10**6
 _OPERATORS = {
     "abs": "Abs",
@@ -92,7 +96,10 @@ class SizeNodes:
         if any(map(formulas.is_float, parts)):
             same = _in_integers(tree)
             is_same = same is not None and spans.never(make("ne", same, tree), self._ranges)
-            return self.scalar(same) if is_same else self._looked_up(tree)
+            if is_same or same is None or operation in formulas.COMPARISONS:
+                return self.scalar(same) if is_same else self._looked_up(tree)
+            # What floats add to the fraction changes far less often than the result does.
+            return edit.op("Add", self.scalar(same), self._looked_up(make("sub", tree, same)))
         if operation in ("floordiv", "mod"):
             return self._divided(operation, *parts)
         if operation in ("floor", "ceil", "int", "round"):
@@ -165,10 +172,22 @@ class SizeNodes:
         table = formulas.value_of(formula, spans.grid(box)).reshape(-1)
         # Where Python would raise, the entry is never used.
         numbers = np.where(table == np.iinfo(np.int64).min, 0, table).astype(np.int64)
-        found = self.edit.op("Gather", self.edit.const(numbers), self._integer(place))
+        if np.count_nonzero(np.diff(numbers)) > MOST_STEPS:
+            raise _too_wide(tree)
+        found = self._stepped(numbers, self._integer(place))
         # TensorRT reserves memory by the bounds that it can see.
         bounded = self.edit.clamp(found, int(numbers.min()), int(numbers.max()))
         return self.edit.cast(bounded, table.dtype)
+
+    def _stepped(self, table: np.ndarray, place: gs.Tensor) -> gs.Tensor:
+        """`table[place]`, as its first entry plus each step up to there."""
+        edit, steps = self.edit, np.diff(table)
+        found, places = edit.const(table[0]), np.flatnonzero(steps)
+        for start in range(0, len(places), _LONGEST_SHAPE):
+            part = places[start : start + _LONGEST_SHAPE]
+            taken = edit.op("Where", edit.op("Greater", place, part), edit.const(steps[part]), 0)
+            found = edit.op("Add", found, edit.reduce("ReduceSum", taken, [0]))
+        return found
 
     def _float(self, tree: Tree) -> gs.Tensor:
         if not isinstance(tree, tuple):
@@ -191,7 +210,8 @@ class SizeNodes:
 def _too_wide(tree: Tree) -> UnsupportedError:
     return UnsupportedError(
         f"{formulas.spelled(tree)} takes a table to be exact, "
-        f"and over these ranges that has more than {LARGEST_TABLE} entries.",
+        f"and over these ranges that has more than {LARGEST_TABLE} entries "
+        f"or {MOST_STEPS} changes of value.",
         "compute it in integers, as n * 7 // 10, or narrow the profiles.",
     )
 

@@ -87,3 +87,5 @@ PASSES = (
     long_sort,
     *SPEED_PASSES,
 )
+# A graph that was fixed for one release needs these again for another.
+WORKAROUNDS = tuple(step for step in PASSES if step.fault)

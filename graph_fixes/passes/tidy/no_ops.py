@@ -2,10 +2,11 @@
 
     y = x.clone().float().contiguous()
 
-    before: Identity, Cast to the same type, Reshape or Expand to the same shape, CastLike
+    before: Identity, Cast to the same type, Reshape, Expand or Tile to the same shape, CastLike
     after:  x itself; CastLike becomes Cast
 
-Exporters leave many of these, and they hide the patterns that the other passes look for.
+Exporters leave many of these, and they hide the patterns that the other passes look for. TensorRT
+leaves the result of a scalar's Tile unwritten.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from graph_fixes.passes.lower.narrow_types import WIDER
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Transpose", "Concat", "Conv")
+@rule(*"Identity Dropout Cast CastLike Reshape Expand Tile Transpose Concat Conv".split())
 def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
     source, result = node.inputs[0], node.outputs[0]
     if node.op == "Identity":

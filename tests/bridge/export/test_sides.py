@@ -33,6 +33,15 @@ def right_everywhere(model, ranges=RANGES, make_inputs=inputs, axes=BATCH_SEQ):
     return exported, [node.op for node in graph.nodes()]
 
 
+def right_as_an_engine(model, ranges, *lengths):
+    """TensorRT computes sizes in a machine of its own, which takes fewer forms."""
+    if HAS_GPU:
+        sizes = {"dynamic_shapes": BATCH_SEQ, "profiles": ranges}
+        engine = convert(model, inputs(2, 8), options={"verify": False, "buckets": False}, **sizes)
+        for seq in lengths:
+            assert_matches(engine, model, *inputs(2, seq))
+
+
 def refusal(function, ranges=RANGES):
     with pytest.raises(bridge.ExportError) as caught:
         export(Lambda(function), Request(inputs(2, 8), None, BATCH_SEQ, ranges))
@@ -306,6 +315,7 @@ def test_size_arithmetic_is_pythons():
     exported, ops = right_everywhere(model, {"batch": (2, 2, 3), "seq": (4, 8, 400)})
     assert not exported.sides
     assert not {"Floor", "Ceil", "Round"} & set(ops)
+    right_as_an_engine(model, {"batch": (2, 2, 3), "seq": (4, 8, 400)}, 4, 90, 170, 400)
 
 
 def test_resizing_at_every_length():
@@ -326,6 +336,7 @@ def test_resizing_at_every_length():
         ]
 
     right_everywhere(model, {"batch": (1, 1, 1), "seq": (4, 8, 300)})
+    right_as_an_engine(model, {"batch": (2, 2, 2), "seq": (4, 8, 300)}, 4, 90, 300)
 
 
 def test_a_shape_that_the_graph_gets_wrong_between_the_checked_sizes_is_refused(monkeypatch):

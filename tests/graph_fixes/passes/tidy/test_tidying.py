@@ -113,3 +113,8 @@ def test_fix_leaves_its_input_alone_and_imports_neither_torch_nor_tensorrt(tmp_p
         [sys.executable, "-c", script, tmp_path / "model.onnx"], text=True
     )
     assert not {"torch", "tensorrt", "tensorrt_rtx", "bridge"} & set(imported.split())
+
+
+def test_the_tile_of_a_scalar_is_the_scalar():
+    model = parse("g (float x) => (float y) { y = Tile(x, none) }", none=np.zeros(0, np.int64))
+    assert "Tile" not in ops(fixed(model, {"x": np.array(3, np.float32)}))
