@@ -30,6 +30,8 @@ def median_milliseconds(call: Callable[[], Any]) -> float:
 def captured(call: Callable[[], Any], pool: Any = None) -> Callable[[], Any]:
     """`call` as a CUDA graph on its own inputs and outputs, with no copies."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    # The new stream does not wait for the one that made the inputs.
+    torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for _ in range(3):
             call()
