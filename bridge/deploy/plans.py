@@ -13,7 +13,8 @@ from bridge.bundle import GRAPH_FILE, Manifest
 from bridge.fix import target_for
 from bridge.options import Options
 from bridge.report import Report
-from graph_fixes import WORKAROUNDS, Target
+from graph_fixes import Target
+from graph_fixes.passes import WORKAROUNDS
 
 
 def make_plans(folder: Path, manifest: Manifest, report: Report, options: Options) -> Manifest:
