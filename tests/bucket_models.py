@@ -79,6 +79,7 @@ LAYERS = {
     "transposed": lambda: Step(over_time, nn.ConvTranspose1d(WIDTH, WIDTH, 3, 2)),
     "edges": lambda: Step(over_time, nn.Conv1d(WIDTH, WIDTH, 3, 1, 1, padding_mode="replicate")),
     "max pool": lambda: Step(over_time, nn.MaxPool2d((1, 3), (1, 2), (0, 1))),
+    "max pool of rows": lambda: Step(over_time, nn.MaxPool1d(3, 2, 1)),
     "average pool": lambda: Step(over_time, nn.AvgPool1d(3, 1, 1)),
     "group norm": lambda: Step(over_time, nn.GroupNorm(2, WIDTH)),
     "doubled": lambda: Step(over_time, nn.Upsample(scale_factor=2)),

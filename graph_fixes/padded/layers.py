@@ -40,8 +40,10 @@ def _entry_by_entry(node: gs.Node, pad: Padder) -> Padded:
 def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
     """To a window, padding of the neutral value is the edge of the input."""
     value, attrs = pad.value(node.inputs[0]), node.attrs
-    spatial = [axis for axis in value.axes if axis > 0]
-    if not spatial:
+    # Pooling keeps channels apart, and the rows of an input with no batch axis arrive as those.
+    apart = 1 if node.op.endswith("Pool") else 0
+    spatial = [axis for axis in value.axes if axis > apart]
+    if set(value.axes) <= {0}:
         return _independent(node, pad)
     count = value.rank - 2
     pads = attrs.get("pads", [0] * 2 * count)
