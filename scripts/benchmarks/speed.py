@@ -8,19 +8,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import json
 import multiprocessing
 import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import benchmarks as suite
 import speed_table
 import torch
 from contenders import CONTENDERS, Subject
+from figures import add_flags, loaded_or_measured
 from timing import median_milliseconds
 from torch.utils._pytree import tree_leaves
 
@@ -96,25 +95,13 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=1800, help="seconds to wait for all to be ready"
     )
-    parser.add_argument("--save", type=Path, help="write the figures as JSON")
-    parser.add_argument("--load", type=Path, help="show saved figures, and time nothing")
-    parser.add_argument("--plot", type=Path, help="draw the figures as a picture")
+    add_flags(parser)
     arguments = parser.parse_args()
-    if arguments.load:
-        saved = json.loads(arguments.load.read_bytes())
-    elif not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU.")
-    else:
-        has_peer = importlib.util.find_spec("torch_tensorrt")
-        contenders = [name for name in arguments.contenders if has_peer or name != "torch_tensorrt"]
-        results = measure(arguments.models, contenders, arguments.patience)
-        saved = {
-            "gpu": torch.cuda.get_device_name(),
-            "torch": torch.__version__,
-            "results": results,
-        }
-    if arguments.save:
-        arguments.save.write_text(json.dumps(saved, indent=1))
+    has_peer = importlib.util.find_spec("torch_tensorrt")
+    contenders = [name for name in arguments.contenders if has_peer or name != "torch_tensorrt"]
+    saved = loaded_or_measured(
+        arguments, lambda: measure(arguments.models, contenders, arguments.patience)
+    )
     print(f"{saved['gpu']}, torch {saved['torch']}\n\n{speed_table.markdown(saved['results'])}")
     if arguments.plot:
         speed_table.plot(saved["results"], saved["gpu"], arguments.plot)

@@ -11,7 +11,6 @@ import contextlib
 import gc
 import importlib.util
 import itertools
-import json
 import multiprocessing
 import os
 import sys
@@ -28,6 +27,7 @@ import benchmarks as suite
 import numpy as np
 import torch
 import traffic_table
+from figures import add_flags, loaded_or_measured
 from speed import reporting
 from torch.utils._pytree import tree_leaves
 from traffic_servers import RIVALS, Server, Stream, loaded
@@ -239,22 +239,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="the most for serving a stream")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for a stage")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the bundles")
-    parser.add_argument("--save", type=Path, help="write the figures as JSON")
-    parser.add_argument("--load", type=Path, help="show saved figures, and time nothing")
-    parser.add_argument("--plot", type=Path, help="draw the figures as a picture")
+    add_flags(parser)
     arguments = parser.parse_args()
-    if arguments.load:
-        saved = json.loads(arguments.load.read_bytes())
-    elif not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU.")
-    else:
-        if not importlib.util.find_spec("torch_tensorrt"):
-            arguments.contenders = [c for c in arguments.contenders if c != "Torch-TensorRT"]
+    if not importlib.util.find_spec("torch_tensorrt"):
+        arguments.contenders = [c for c in arguments.contenders if c != "Torch-TensorRT"]
+
+    def measured() -> traffic_table.Results:
         with tempfile.TemporaryDirectory() as temporary:
             (folder := arguments.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
-            saved = {"gpu": torch.cuda.get_device_name(), "results": measure(arguments, folder)}
-    if arguments.save:
-        arguments.save.write_text(json.dumps(saved))
+            return measure(arguments, folder)
+
+    saved = loaded_or_measured(arguments, measured)
     print(f"{saved['gpu']}\n\n{traffic_table.markdown(saved['results'])}")
     if arguments.plot:
         traffic_table.plot(saved["results"], saved["gpu"], arguments.plot)
