@@ -81,6 +81,8 @@ class Options:
     # Sizes are rounded up inside the engine. None chooses the steps, False turns that off, and a
     # dict lists the steps of some sizes.
     buckets: Mapping[str, Sequence[int]] | bool | None = None
+    # The sizes to verify at, in place of each profile's min, opt, max and a point between.
+    check_sizes: Sequence[Mapping[str, int]] = ()
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, BACKENDS)
@@ -112,6 +114,7 @@ class Options:
             "skip_passes": _listed("skip_passes", self.skip_passes, str, "names"),
             "extra_passes": passes,
             "buckets": _steps(self.buckets),
+            "check_sizes": _listed("check_sizes", self.check_sizes, Mapping, "dicts of sizes"),
             "plugins": _listed("plugins", self.plugins, str | os.PathLike, "paths"),
         }
 

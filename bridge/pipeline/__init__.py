@@ -99,7 +99,7 @@ def _convert(
     report.sides = [Side(side.condition, list(side.origins)) for side in exported.sides]
     report.unserved = [each.condition for each in exported.signature.rejections]
     report.notes += trt.cautions(options)
-    verifier = Verifier(exported, make_inputs, options.tolerance)
+    verifier = Verifier(exported, make_inputs, options.tolerance, options.check_sizes)
 
     with Evidence(exported, options) as evidence:
         with stages("fix", "repairing the graph"):

@@ -169,17 +169,25 @@ class Attempts:
             if is_large:
                 with self.stages("build", "building the TensorRT engine"):
                     opening.wait()
-            if options.verify and not self.report.checks:
-                with self.stages("verify", "checking the graph on onnxruntime"):
-                    fixed = self.fixed
-                    self.verifier.check_graph(
-                        fixed.model, signature, fixed.target, self.passes, self.report
-                    )
+            # The engine's check covers its graph, which then runs on the CPU only to find a fault.
+            if options.verify and is_large and options.check_sizes and cuda.device_count():
+                with self.stages("verify", "running the model"):
+                    self.verifier.gather_valid_cases()
+            elif options.verify:
+                self._check_graph()
             if options.verify:
                 with self.stages("verify", "checking the padding on onnxruntime"):
                     bucketing.check_graph(self.verifier, tolerance)
             with self.stages("build", "building the TensorRT engine"):
                 return (*opening.result(), plans.graphs)
+
+    def _check_graph(self) -> None:
+        if not self.report.checks:
+            with self.stages("verify", "checking the graph on onnxruntime"):
+                fixed = self.fixed
+                self.verifier.check_graph(
+                    fixed.model, fixed.signature, fixed.target, self.passes, self.report
+                )
 
     def _check(
         self,
@@ -205,6 +213,7 @@ class Attempts:
                     is_large=_is_large(folder),
                 )
             except VerificationError as error:
+                self._check_graph()
                 if error.stage == "engine":
                     check_engine_graphs(graphs, self.verifier, engine, tolerance)
                 raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from bridge import shapes
 from bridge.errors import ProfileError
@@ -27,10 +27,11 @@ def example_point(exported: Exported) -> Sizes:
     )
 
 
-def points(exported: Exported) -> list[Sizes]:
+def points(exported: Exported, listed: Sequence[Mapping[str, int]] = ()) -> list[Sizes]:
     """The example; each profile's opt, min, max and odd sizes between; a point on every side.
 
     A point at which the model is known to raise gives way to the nearest at which it runs.
+    Sizes that are `listed` take the place of the profiles' own.
     """
     signature = exported.signature
     runs = make("not", any_of(formulas.parse(r.condition) for r in signature.rejections))
@@ -43,7 +44,15 @@ def points(exported: Exported) -> list[Sizes]:
     example = example_point(exported)
     if shapes.tightest(exported.profiles, example) is not None and formulas.value_of(runs, example):
         add(example)
-    for profile in exported.profiles:
+    for sizes in map(dict, listed):
+        is_whole = sizes.keys() == example.keys() and all(type(n) is int for n in sizes.values())
+        if not is_whole or shapes.tightest(exported.profiles, sizes) is None:
+            raise ProfileError(
+                f"check_sizes lists {sizes}, which no profile holds.",
+                f"Give a number in its range for each of: {', '.join(example)}.",
+            )
+        add(sizes)
+    for profile in () if listed else exported.profiles:
         for sizes in (*profile.points()[:3], _odd_point(profile)):
             add(Space([profile], signature.ties).find(runs, near=sizes))
     space = Space(exported.profiles, signature.ties)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,8 +44,13 @@ class Verifier:
     """Each method writes its checks into a report, and raises VerificationError if one fails."""
 
     def __init__(
-        self, exported: Exported, make_inputs: inputs.MakeInputs | None, tolerance: Tolerance | None
+        self,
+        exported: Exported,
+        make_inputs: inputs.MakeInputs | None,
+        tolerance: Tolerance | None,
+        sizes: Sequence[Mapping[str, int]] = (),
     ) -> None:
+        self._sizes = sizes
         self.cases: list[Case] = []
         # The smallest case of the last check that failed.
         self.failed: Case | None = None
@@ -85,7 +90,7 @@ class Verifier:
         exported = self._exported
         is_exact = self._own_precision == "fp32" and self._tolerance is None
         tolerance = self._with_ties(metrics.GRAPH_TOLERANCE) if is_exact else self.tolerance("fp32")
-        self.cases = [Case(sizes, self.inputs_at(sizes)) for sizes in points.points(exported)]
+        self.cases = self._new_cases()
         with running(fixed, signature, exported.profiles) as run:
             results = [attempt(run, case) for case in self.cases]
         for case, result in zip(self.cases, results, strict=True):
@@ -117,6 +122,16 @@ class Verifier:
         places = blame.places_of(outcome, fixed, exported.sides)
         advice = "The fault is in the export, before any pass. Randomness cannot be exported."
         raise self._error("export", "The exported graph differs", outcome, advice, places)
+
+    def gather_valid_cases(self) -> None:
+        """In place of `check_graph`, for inputs that are known to suit the model."""
+        self.cases = self._new_cases()
+        for case in self.cases:
+            self._ask_reference(case, False)
+        set_typical_magnitudes(self.cases)
+
+    def _new_cases(self) -> list[Case]:
+        return [Case(at, self.inputs_at(at)) for at in points.points(self._exported, self._sizes)]
 
     def share_used(
         self, model: Model, signature: Signature, case: Case, tolerance: Tolerance

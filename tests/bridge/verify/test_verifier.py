@@ -29,6 +29,17 @@ def test_a_wrong_pass_is_named_with_the_line_it_rewrote(tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+def test_listed_sizes_are_checked_in_place_of_the_profiles():
+    def checked(*sizes):
+        options = {"check_sizes": [{"seq": size} for size in sizes]}
+        report = convert(lambda x: x + 1, (torch.randn(4),), **SEQ, options=options).report
+        return {check.sizes["seq"] for check in report.checks}
+
+    assert checked(9, 64) == {4, 9, 64}
+    with pytest.raises(bridge.ProfileError, match="no profile holds"):
+        checked(65)
+
+
 def test_inputs_that_the_model_rejects_are_not_run_until_make_inputs_gives_valid_ones():
     def model(x, index):
         return x[index]
