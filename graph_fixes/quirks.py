@@ -16,7 +16,6 @@ class Fault(enum.StrEnum):
     LINEAR_GRID_SAMPLE = enum.auto()
     LOWER_TRIANGLE = enum.auto()
     OVERFLOWING_LOGS = enum.auto()
-    FINITE_CLIP = enum.auto()
     ALWAYS_TF32 = enum.auto()
     DOUBLING_PRODUCTS = enum.auto()
     DOUBLING_SHIFTS = enum.auto()
@@ -68,14 +67,12 @@ _RTX_1_5 = Quirks(
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
-_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.FINITE_CLIP})
+_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE})
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
 # parser, which it shares with TensorRT-RTX, and those that guard against overflow.
 CLASSIC = Quirks(
     "TensorRT",
-    frozenset(
-        {Fault.LINEAR_GRID_SAMPLE, Fault.LOWER_TRIANGLE, Fault.OVERFLOWING_LOGS, Fault.FINITE_CLIP}
-    ),
+    frozenset({Fault.LINEAR_GRID_SAMPLE, Fault.LOWER_TRIANGLE, Fault.OVERFLOWING_LOGS}),
     has_data_sizes=True,
     has_plugins=True,
 )

@@ -119,15 +119,6 @@ def overflowing_logs():
     return is_wrong(model, {"x": normal(2, 8) * 200})
 
 
-def finite_clip():
-    text = """g (float[3] x) => (float[3] y, float[3] z) {
-        y = Clip(x, zero)
-        z = Clip(x, one, zero)
-    }"""
-    model = parse(text, zero=np.float32(0), one=np.float32(1))
-    return is_wrong(model, {"x": np.array([-1, 2, np.inf], np.float32)})
-
-
 def always_tf32():
     model = parse("g (float[64, 64] a, float[64, 64] b) => (float[64, 64] y) { y = MatMul(a, b) }")
     return is_wrong(model, {"a": normal(64, 64), "b": normal(64, 64, seed=1)}, tolerance=1e-4)

@@ -19,6 +19,7 @@ from graph_fixes.passes.lower.long_sort import long_sort
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
 from graph_fixes.passes.lower.nearest_resize import nearest_resize
+from graph_fixes.passes.lower.open_clip import open_clip
 from graph_fixes.passes.lower.pool_nan import pool_nan
 from graph_fixes.passes.lower.pooling import pooling
 from graph_fixes.passes.lower.recurrent_layout import recurrent_layout
@@ -37,7 +38,6 @@ from graph_fixes.passes.tidy.sequences import sequences
 from graph_fixes.passes.workarounds.branches import branches
 from graph_fixes.passes.workarounds.counted_loop import counted_loop
 from graph_fixes.passes.workarounds.grid_sample import grid_sample
-from graph_fixes.passes.workarounds.open_clip import open_clip
 from graph_fixes.passes.workarounds.stable_logs import stable_logs
 from graph_fixes.passes.workarounds.upper_triangle import upper_triangle
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from graph_fixes.passes.workarounds.open_clip import open_clip
+from graph_fixes.passes.lower.open_clip import open_clip
 from graphs import parse
 from mending import left_alone, mended
 

@@ -5,8 +5,9 @@
     before: Clip with a bound that is missing, computed, or above the other
     after:  Max with the lower bound, then Min with the upper
 
-TensorRT's Clip turns infinity into the largest finite value where a bound is missing, and lets the
-lower bound win where they cross. Between two fixed bounds it stays, and fuses with a convolution.
+ONNX's Clip turns infinity into the largest finite value where a bound is missing, and some releases
+of TensorRT let the lower bound win where they cross. Between two fixed bounds it stays, and fuses
+with a convolution.
 """
 
 from __future__ import annotations
@@ -14,11 +15,10 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule("Clip", fault=Fault.FINITE_CLIP)
+@rule("Clip")
 def open_clip(node: gs.Node, edit: Rewriter) -> Replacement:
     result, bounds = node.inputs[0], [query.operand(node, index) for index in (1, 2)]
     low, high = map(query.scalar, bounds)
