@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 BACKENDS = ("tensorrt", "onnxruntime")
 LIBRARIES = ("tensorrt", "tensorrt_rtx")
+# The room for a size that neither a shape nor the user bounds.
+DEFAULT_DATA_SIZE = 4096
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -65,7 +67,7 @@ class Options:
     device: int | None = None
     # CUDA graphs kept for each concurrent caller, for shapes in no bucket. 0 turns all graphs off.
     max_cuda_graphs: int = 16
-    # The most entries of a result whose size depends on the data, where no profile bounds it.
+    # The most entries of a result whose size depends on the data, or of state that grows.
     max_data_size: int | None = None
     # Seconds after which TensorRT's builder is taken to hang. None waits for ever.
     build_timeout: float = 3600.0
@@ -83,6 +85,12 @@ class Options:
     buckets: Mapping[str, Sequence[int]] | bool | None = None
     # The sizes to verify at, in place of each profile's min, opt, max and a point between.
     check_sizes: Sequence[Mapping[str, int]] = ()
+    # For a custom operator: a function of plain torch that computes the same.
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    # Whether the engine evaluates the model's asserts on values. That makes each call wait for it.
+    value_checks: bool = True
+    # Whether the engine draws the model's random numbers. If not, such a model is refused.
+    noise: bool = True
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, BACKENDS)
@@ -97,9 +105,15 @@ class Options:
         timeout: Any = math.inf if self.build_timeout is None else self.build_timeout
         if not _is_number(timeout) or not timeout > 0:
             raise UsageError(f"build_timeout is {timeout!r}; it must be above 0 seconds.")
-        for name in ("verify", "cache", "verbose"):
+        for name in ("verify", "cache", "verbose", "value_checks", "noise"):
             if getattr(self, name) not in (True, False, None):
                 raise UsageError(f"{name} is {getattr(self, name)!r}; give True or False.")
+        given = {} if self.decompositions is None else self.decompositions
+        if not isinstance(given, Mapping) or not all(map(callable, given.values())):
+            raise UsageError(
+                "decompositions must map operators to functions, "
+                "as in {torch.ops.mylib.scale.default: lambda x, k: x * k}."
+            )
         passes = _listed("extra_passes", self.extra_passes, object, "passes")
         if not all(hasattr(step, "run") and hasattr(step, "name") for step in passes):
             raise UsageError("extra_passes must hold passes, such as graph_fixes.rule makes.")

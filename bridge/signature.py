@@ -11,6 +11,9 @@ from bridge.errors import CallError
 from bridge.nesting import RefusedForm, Tree
 from bridge.shapes import Dim, Profile, Sizes
 
+# The graph's output that holds the number of the first assertion to fail, from 1; or 0.
+FAILED_CHECK = "failed_check"
+
 
 @dataclass(frozen=True)
 class Input:
@@ -47,6 +50,29 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Assertion:
+    """An assert or a raise on a tensor's values, which the graph evaluates."""
+
+    # (place, text) of its test, and of its `raise`.
+    lines: tuple[tuple[str, str], ...]
+
+    def error(self) -> CallError:
+        shown = "".join(f"\n  {place}\n      {text}" for place, text in self.lines)
+        return CallError(
+            f"The model rejects these inputs.{shown}",
+            "Options(value_checks=False) converts it without its checks.",
+        )
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor that one call returns for the next to take."""
+
+    input: str
+    output: str
+
+
+@dataclass(frozen=True)
 class Rejection:
     """Sizes within the declared ranges at which the model itself raises."""
 
@@ -65,7 +91,7 @@ class Rejection:
 class Signature:
     # The names that positional arguments take, in order.
     positional: tuple[str, ...]
-    # The example call's arguments. Their tensors, in order, are `inputs`.
+    # The example call's arguments. Their tensors, in order, are the first of `inputs`.
     arguments: Mapping[str, Tree]
     # What the model takes for an argument that is left out, where that is a constant.
     defaults: Mapping[str, Any]
@@ -80,6 +106,12 @@ class Signature:
     deciding_sizes: tuple[str, ...] = ()
     # Calls that equal the example's in form, and that the model treats otherwise.
     refused_forms: tuple[RefusedForm, ...] = ()
+    assertions: tuple[Assertion, ...] = ()
+    # The inputs that the engine supplies itself: state; three integers that all noise is made
+    # from; and a vector of one entry at a stream's first call, and of two later.
+    states: tuple[State, ...] = ()
+    seed: str | None = None
+    call_number: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -101,17 +133,31 @@ class Signature:
             tuple(Rejection(**rejection) for rejection in data.get("rejections", ())),
             tuple(data.get("deciding_sizes", ())),
             tuple(map(RefusedForm.from_json, data.get("refused_forms", ()))),
+            tuple(Assertion(**restored(each)) for each in data.get("assertions", ())),
+            tuple(State(**state) for state in data.get("states", ())),
+            data.get("seed"),
+            data.get("call_number"),
         )
 
     @property
+    def own_inputs(self) -> tuple[Input, ...]:
+        """Those that the caller gives."""
+        supplied = {self.seed, self.call_number, *(state.input for state in self.states)}
+        return tuple(spec for spec in self.inputs if spec.name not in supplied)
+
+    @property
+    def own_outputs(self) -> tuple[Output, ...]:
+        return self.outputs[: len(self.outputs) - len(self.states)]
+
+    @property
     def graph_outputs(self) -> list[str]:
-        """The outputs, then the counts that trim them or that must stay within a limit."""
+        """The outputs, then the integers that trim them or that the runtime must check."""
         counts = [count for output in self.outputs for _, count in output.trims]
-        counts += [limit.count for limit in self.limits]
+        counts += [limit.count for limit in self.limits] + [FAILED_CHECK] * bool(self.assertions)
         return [*(output.name for output in self.outputs), *dict.fromkeys(counts)]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The tensors of a call, in the order of `inputs`."""
+        """The tensors of a call, in the order of `own_inputs`."""
         if len(args) > len(self.positional):
             raise CallError(f"Too many arguments: {len(args)} given by position. {self._usage()}")
         given = dict(zip(self.positional, args, strict=False))

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
 REFERENCE_FILE = "reference.npz"
+STATE_FILE = "state.npz"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bridge.bundle import folders, integrity, machine
 from bridge.bundle.manifest import GRAPH_FILE, MANIFEST_FILE, PAGE_FILE, REPORT_FILE, Manifest
+from bridge.bundle.state import read_state
 from bridge.errors import BridgeError, BundleError, RunError, UsageError, summary
 from bridge.options import BACKENDS, Options, device_index, require_choice, whole_number
 from bridge.report import Report
@@ -110,7 +111,8 @@ def open_engine(
             raise machine.refusal(folder, manifest, device, error) from error
         except OSError as error:
             raise BundleError(f"{folder} cannot be read. {summary(error)}") from error
-    return Engine(manifest.signature, manifest.profiles, runner, report, folder)
+    state = read_state(folder, manifest.signature)
+    return Engine(manifest.signature, manifest.profiles, runner, report, folder, state)
 
 
 def obstacle(path: BundlePath, device: int = 0) -> BridgeError | None:

@@ -59,14 +59,14 @@ def read_case(
     with np.load(folder / REFERENCE_FILE, allow_pickle=False) as stored:
 
         def read(kind: str, specs: Sequence[Any]) -> list[np.ndarray]:
-            # NumPy stores bfloat16 as bare bytes.
-            types = [arrays.numpy_dtype(spec.dtype) for spec in specs]
-            found = [stored[f"{index}.{kind}.{i}"] for i in range(len(specs))]
-            return [
-                a.view(t) if a.dtype.kind == "V" else a for a, t in zip(found, types, strict=True)
-            ]
+            return [typed(stored[f"{index}.{kind}.{i}"], s.dtype) for i, s in enumerate(specs)]
 
         return read("input", manifest.signature.inputs), read("output", manifest.signature.outputs)
+
+
+def typed(stored: np.ndarray, dtype: str) -> np.ndarray:
+    """NumPy stores bfloat16 as bare bytes."""
+    return stored.view(arrays.numpy_dtype(dtype)) if stored.dtype.kind == "V" else stored
 
 
 def _choose(cases: Sequence[Case], manifest: Manifest) -> list[Case]:

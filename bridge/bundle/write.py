@@ -22,6 +22,7 @@ from bridge.bundle.manifest import (
     PAGE_FILE,
     REFERENCE_FILE,
     REPORT_FILE,
+    STATE_FILE,
     Manifest,
     Verification,
 )
@@ -153,6 +154,7 @@ def _own_names(folder: Path) -> set[str]:
             *_IN_EVERY_BUNDLE,
             f"{GRAPH_FILE}.data",
             REFERENCE_FILE,
+            STATE_FILE,
             bucket_files.FOLDER,
             *plans,
         }

@@ -76,6 +76,12 @@ def write_triton_repository(
     if not isinstance(instances, int) or instances < 1:
         raise UsageError(f"instances is {instances!r}, not a whole number of 1 or more.")
     manifest, _ = bundle.checked(folder, with_graph=True)
+    if manifest.signature.states:
+        raise UsageError(
+            f"{folder} keeps state between calls, which Triton would mix up between its clients.",
+            "Serve it from Python, with engine.with_new_state() for each client; or convert a "
+            "model that takes its state as arguments and returns the new state.",
+        )
     model = repository / name
     if model.resolve().is_relative_to(folder.resolve()):
         raise UsageError(

@@ -36,6 +36,8 @@ def why_python_backend(manifest: Manifest, runtime: str, batching: Batching) -> 
         "the plan needs plugins": bool(manifest.plugins),
         "an output is trimmed to its true size": any(spec.trims for spec in signature.outputs),
         "a size that depends on the data must be checked": bool(signature.limits),
+        "the model's checks of values must be reported": bool(signature.assertions),
+        "each call needs a new seed": signature.seed is not None,
         "a type is converted": any(
             spec.dtype != spec.graph_dtype or spec.dtype not in _PLAN_TYPES for spec in specs
         ),
@@ -59,7 +61,7 @@ def config_text(
     ]
     signature, types = manifest.signature, _PYTHON_TYPES if is_python else _PLAN_TYPES
     sections: dict[str, Sequence[Input | Output]] = {
-        "input": signature.inputs,
+        "input": signature.own_inputs,
         "output": signature.outputs,
     }
     for section, specs in sections.items():

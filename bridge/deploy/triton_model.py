@@ -32,7 +32,7 @@ class TritonPythonModel:
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         calls = [
-            [_receive(request, spec) for spec in self.engine.signature.inputs]
+            [_receive(request, spec) for spec in self.engine.signature.own_inputs]
             for request in requests
         ]
         # Requests can share a call if they differ in nothing but their number of rows.
@@ -66,8 +66,8 @@ class TritonPythonModel:
 
     def _run_together(self, calls: Sequence[Tensors]) -> list[Tensors]:
         if len(calls) == 1:
-            return [self.engine.run(calls[0])]
-        outputs = self.engine.run([np.concatenate(parts) for parts in zip(*calls, strict=True)])
+            return [self.engine.step(calls[0])]
+        outputs = self.engine.step([np.concatenate(parts) for parts in zip(*calls, strict=True)])
         ends = np.cumsum([len(inputs[0]) for inputs in calls])[:-1]
         pieces = [np.split(output, ends) for output in outputs]
         return [list(own) for own in zip(*pieces, strict=True)]

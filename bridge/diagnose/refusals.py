@@ -73,7 +73,7 @@ def check(
     passes, stages = chosen_passes(options), Stages(verbose=options.verbose)
     opset = trt.library(trt.choose(options.library)).opset
     with stages("export", "exporting to ONNX"):
-        exported = export(model, Request(args, kwargs, dynamic_shapes, profiles, opset))
+        exported = export(model, Request(args, kwargs, dynamic_shapes, profiles, opset, options))
     profile = max(exported.profiles, key=lambda profile: profile.volume)
     with stages("check", "asking TensorRT"):
         fixed, _ = repair(exported, passes, options)

@@ -19,6 +19,7 @@ _BINDABLE = {
 }
 
 FLOAT64_NOTE = "float64 is computed in float32; inputs and outputs keep their type."
+NOISE_NOTE = "The engine draws new random numbers in each call; engine.seed(n) repeats them."
 
 
 def name_boundary(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from bridge import nesting
 from bridge.errors import UsageError
+from bridge.export.ports.supply import Ports
 from bridge.runtime import arrays
 
 _Kind = inspect.Parameter
@@ -62,6 +63,8 @@ class ExampleCall:
             name: arrays.to_torch(value) if isinstance(value, np.ndarray) else value
             for name, value in flattener.leaves.items()
         }
+        # Their tensors join `tensors` once the model has shown that it needs them.
+        self.ports = Ports()
         for name, tensor in self.tensors.items():
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 kind = str(tensor.layout).removeprefix("torch.")

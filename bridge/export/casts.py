@@ -1,4 +1,4 @@
-"""Lets `int()`, `float()`, `len()` and `math.sqrt()` through tracing, with no number fixed.
+"""Lets `int()`, `float()`, `len()`, `min()` and their like through tracing, with no number fixed.
 
 Python insists that these give a real number. A traced value has none, and a size would be frozen.
 So after a trace has met such a call, the name is shadowed in that one file while later traces run.
@@ -7,17 +7,18 @@ So after a trace has met such a call, the name is shadowed in that one file whil
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bridge.export.tracing import Trace
-from graph_fixes.origin import is_user_file
+from bridge.export.flow import parts
+from bridge.export.numpy_steps import TracedNumPy
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 
@@ -38,7 +39,22 @@ def _stand_in(builtin: type, symbolic: Callable[[Any], Any]) -> type:
 
 
 def _length(value: Any) -> Any:
+    if parts.has_parts(value):
+        return parts.length(value)
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
+
+
+def _extreme(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        values = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+        kinds = {isinstance(value, float | torch.SymFloat) for value in values}
+        are_numbers = all(isinstance(value, (int, float, *_NUMBERS)) for value in values)
+        # Of an integer and a float, the type of the result hangs on the values.
+        if are_numbers and len(kinds) == 1 and not kwargs:
+            return functools.reduce(symbolic, values)
+        return builtin(*args, **kwargs)
+
+    return extreme
 
 
 def _truncated(number: Any) -> Any:
@@ -66,59 +82,36 @@ _BUILTINS = {
     "int": _stand_in(int, _truncated),
     "float": _stand_in(float, torch.sym_float),
     "len": _length,
+    "max": _extreme(max, torch.sym_max),
+    "min": _extreme(min, torch.sym_min),
+    "sum": parts.total,
 }
-_IMPORTED = ((math, _Math("math")), (math.sqrt, _root))
+_IMPORTED = ((math, _Math("math")), (math.sqrt, _root), (np, TracedNumPy("numpy")))
 
 
 class Casts:
     """Remembers the names to shadow, for all traces of one model."""
 
     def __init__(self) -> None:
-        self._shadows: list[tuple[dict[str, Any], str, Any]] = []
+        self.shadows: list[tuple[dict[str, Any], str, Any]] = []
         self._tried: set[tuple[int, str]] = set()
 
-    def traced(self, trace: Callable[[], Trace]) -> Trace:
-        with self._shadowed():
-            result = trace()
-        while True:
-            count = len(self._shadows)
-            for names, scope in _cast_sites(result):
-                self._shadow(names, scope)
-            if len(self._shadows) == count:
-                return result
-            with self._shadowed():
-                again = trace()
-            if again.error is not None and result.error is None:
-                del self._shadows[count:]  # That code needs real numbers.
-                return result
-            result = again
-
-    def _shadow(self, names: tuple[str, ...], scope: dict[str, Any]) -> None:
+    def shadow(self, names: Iterable[str], scope: dict[str, Any]) -> None:
         for name in names:
             stand_in = _BUILTINS.get(name)
             if name in scope:
                 stand_in = next((new for old, new in _IMPORTED if scope[name] is old), None)
             if stand_in is not None and (id(scope), name) not in self._tried:
                 self._tried.add((id(scope), name))
-                self._shadows.append((scope, name, stand_in))
+                self.shadows.append((scope, name, stand_in))
 
     @contextlib.contextmanager
-    def _shadowed(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for scope, name, stand_in in self._shadows:
+            for scope, name, stand_in in self.shadows:
                 if name in scope:
                     undo.callback(scope.__setitem__, name, scope[name])
                 else:
                     undo.callback(scope.pop, name)
                 scope[name] = stand_in
             yield
-
-
-def _cast_sites(trace: Trace) -> list[tuple[tuple[str, ...], dict[str, Any]]]:
-    """For each function that wanted a real number: the names that it uses, and its globals."""
-    sites = list(trace.counting_sites)
-    if isinstance(trace.error, GuardOnDataDependentSymNode):
-        frames = (frame for frame, _ in traceback.walk_tb(trace.error.__traceback__))
-        own = [frame for frame in frames if is_user_file(frame.f_code.co_filename)][-1:]
-        sites += [(frame.f_code.co_names, frame.f_globals) for frame in own]
-    return sites

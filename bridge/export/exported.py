@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from bridge.options import Options
 from bridge.shapes import Profile, Sizes
 from bridge.signature import Signature
 from graph_fixes import Model, Origin, formulas
@@ -20,6 +21,7 @@ class Request:
     dynamic_shapes: Any = None
     profiles: Any = None
     opset: int = 23
+    options: Options = field(default_factory=Options)
 
 
 class Reference(Protocol):
@@ -60,3 +62,7 @@ class Exported:
     # Empty where one trace holds over the whole range.
     sides: list[Side] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # By input name. State that the model makes in its first call has none.
+    initial_state: dict[str, np.ndarray] = field(default_factory=dict)
+    # For a model with state: its own results for calls in a row, as far as it runs.
+    stream: Callable[[Sequence[Sequence[np.ndarray]]], list[list[np.ndarray]]] | None = None

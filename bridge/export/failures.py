@@ -26,7 +26,7 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
     if isinstance(chain[-1], UnsupportedError):
         place = Place(origin, chain[-1].why, chain[-1].advice)
         return ExportError(UNTRANSLATABLE, places=[place])
-    if _kinds(error) & _NEEDS_VALUE:
+    if needs_value(error):
         why = "Python needs a tensor's value here, but a traced model has shapes alone."
         advice = "compute both sides and choose with torch.where, or use torch.cond."
         if any("specialized integer" in str(cause) for cause in chain):
@@ -38,7 +38,7 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
         why = f"{chain[-1]} gives a result whose shape torch cannot trace."
         advice = "write it with other operators, or compute it outside the model."
         return ExportError(UNTRANSLATABLE, places=[Place(origin, why, advice)])
-    if any(".numpy() is not supported" in str(cause) for cause in chain):
+    if leaves_for_numpy(error):
         why = "The tensor leaves torch for NumPy, where tracing cannot follow."
         advice = "do the same with torch's operators, or outside the model."
         return ExportError("The model computes outside torch.", places=[Place(origin, why, advice)])
@@ -47,6 +47,14 @@ def export_error(error: Exception, model: torch.nn.Module) -> ExportError:
         "Rewrite that line with other operators. torch's whole trace is this error's __cause__.",
         [Place(origin, summary(chain[-1]))],
     )
+
+
+def needs_value(error: Exception) -> bool:
+    return bool(_kinds(error) & _NEEDS_VALUE)
+
+
+def leaves_for_numpy(error: Exception) -> bool:
+    return any(".numpy() is not supported" in str(cause) for cause in _causes(error))
 
 
 def is_limit_of_tracing(error: Exception) -> bool:

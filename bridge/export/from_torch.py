@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,40 +10,80 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge.export import boundary, programs
+from bridge.errors import ExportError
+from bridge.export import boundary, custom, programs
 from bridge.export.call import ExampleCall
 from bridge.export.call_forms import refused_forms
 from bridge.export.dynamic import Axes, read_dynamic_shapes
 from bridge.export.exported import Exported, Request
+from bridge.export.ports.source import Source
+from bridge.export.ports.state import reached_ranges, with_state
 from bridge.export.profiles import example_sizes, read_profiles
 from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
+from bridge.export.translate import DrawsError
+from bridge.export.trial import eager_error
+from bridge.export.unseen.state import TensorStateError
+from bridge.options import DEFAULT_DATA_SIZE
 from bridge.runtime import arrays
-from bridge.signature import Input, Output, Signature
+from bridge.shapes import Profile, Range
+from bridge.signature import FAILED_CHECK, Input, Output, Signature
 from graph_fixes import floats
 
 
-def from_torch(source: Any, request: Request) -> Exported:
-    name = source.name if isinstance(source, Path) else type(source).__name__
-    source = programs.load_program(source) if isinstance(source, Path) else source
-    module = programs.as_module(source)
-    call, axes = _read_example(source, module, request)
+def from_torch(given: Any, request: Request) -> Exported:
+    name = given.name if isinstance(given, Path) else type(given).__name__
+    given = programs.load_program(given) if isinstance(given, Path) else given
+    module = programs.as_module(given)
+    call, axes = _read_example(given, module, request)
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
-    profiles = read_profiles(request.profiles, axes, sizes)
-    explorer = Explorer(module, call, axes, profiles, request.opset)
-    whole = cover(explorer, axes, sizes)
-    traced, model = whole.paths[0].trace, whole.model
-    boundary.name_boundary(model, list(call.tensors), list(traced.output_types))
+    _require_right_decompositions(module, call, request)
+    source = Source(module, call, axes, read_profiles(request.profiles, axes, sizes))
+    while not isinstance(found := _attempt(source, request), Exported):
+        source = found
+    return replace(found, name=name, notes=[*found.notes, *_training_notes(given)])
+
+
+def _attempt(source: Source, request: Request) -> Exported | Source:
+    """Or else the source with what it has shown that it needs, to be traced again."""
+    try:
+        exported = _exported(source, request)
+    except DrawsError as error:
+        if source.call.ports.seed or not request.options.noise:
+            raise ExportError(error.cause, error.advice, error.places) from None
+        return source.seeded()
+    except TensorStateError as error:
+        most = request.options.max_data_size or DEFAULT_DATA_SIZE
+        if (stateful := with_state(source, error.names, error.sizes, most)) is None:
+            raise error.refused from None
+        return stateful
+    reached = reached_ranges(source, exported.signature.outputs, exported.profiles)
+    if lower := {n: r for n, r in reached.items() if r[0] < source.profiles[0].ranges[n][0]}:
+        return source.with_ranges(lower)
+    profiles = [Profile({**profile.ranges, **reached}) for profile in exported.profiles]
+    return replace(exported, profiles=profiles, notes=exported.notes + _port_notes(source, reached))
+
+
+def _exported(source: Source, request: Request) -> Exported:
+    module, call, axes = source.module, source.call, source.axes
+    explorer = Explorer(module, call, axes, source.profiles, request)
+    whole = cover(explorer, axes, axes.solve([tensor.shape for tensor in call.tensors.values()]))
+    model, outputs = whole.model, [*whole.paths[0].trace.output_types, FAILED_CHECK]
+    if not explorer.assertions:
+        del model.graph.outputs[-1], outputs[-1]
+        model.remove_dead_nodes()
+    boundary.name_boundary(model, list(call.tensors), outputs)
     boundary.make_bindable(model)
     forms = refused_forms(module, call, axes, list(map(explorer.samples, whole.paths)))
-    signature = replace(_signature(call, axes, whole), refused_forms=forms)
+    signature = replace(
+        _signature(call, axes, whole), refused_forms=forms, assertions=tuple(explorer.assertions)
+    )
     example = [np.array(arrays.to_numpy(tensor)) for tensor in call.tensors.values()]
     device = next((tensor.device.index for tensor in call.tensors.values() if tensor.is_cuda), None)
     reference = EagerReference(module, call, signature)
-    notes = _notes(source, whole)
     return Exported(
-        name,
+        "",
         model,
         signature,
         whole.profiles,
@@ -51,8 +92,19 @@ def from_torch(source: Any, request: Request) -> Exported:
         "PyTorch",
         device,
         whole.sides,
-        notes,
+        _notes(whole, signature),
+        dict(source.initial),
+        reference.stream if signature.states else None,
     )
+
+
+def _require_right_decompositions(
+    module: torch.nn.Module, call: ExampleCall, request: Request
+) -> None:
+    if rules := custom.by_overload(request.options.decompositions):
+        eager_error(module, call, around=(comparing := custom.Comparing(rules)))
+        if comparing.error:
+            raise comparing.error
 
 
 def _read_example(
@@ -87,7 +139,9 @@ def _signature(call: ExampleCall, axes: Axes, whole: Cover) -> Signature:
     )
     outputs = tuple(
         Output(name, dtype, own.dtype.name, boundary.described_shape(own, dtype))
-        for (name, dtype), own in zip(traced.output_types.items(), model.graph.outputs, strict=True)
+        for (name, dtype), own in zip(
+            traced.output_types.items(), model.graph.outputs, strict=False
+        )
     )
     return Signature(
         call.positional,
@@ -99,13 +153,32 @@ def _signature(call: ExampleCall, axes: Axes, whole: Cover) -> Signature:
         whole.ties,
         rejections=whole.rejections,
         deciding_sizes=whole.deciding_sizes,
+        states=call.ports.states,
+        seed=call.ports.seed,
+        call_number=call.ports.call_number,
     )
 
 
-def _notes(source: Any, whole: Cover) -> list[str]:
+def _training_notes(given: Any) -> list[str]:
+    is_training = isinstance(given, torch.nn.Module) and any(m.training for m in given.modules())
+    return ["The model was in training mode; it was exported in eval mode."] * is_training
+
+
+def _port_notes(source: Source, sizes: Mapping[str, Range]) -> list[str]:
+    ports = source.call.ports
+    notes = [boundary.NOISE_NOTE] if ports.seed else []
+    if titles := [held.title.removeprefix("self.") for held in ports.held]:
+        notes.append(
+            f"The engine keeps {', '.join(titles)} from call to call, until reset_state()."
+        )
+    notes += [f"The state's size {name} may reach {span[2]}." for name, span in sizes.items()]
+    return notes
+
+
+def _notes(whole: Cover, signature: Signature) -> list[str]:
     notes = list(whole.notes)
-    if isinstance(source, torch.nn.Module) and any(module.training for module in source.modules()):
-        notes.append("The model was in training mode; it was exported in eval mode.")
+    if places := [assertion.lines[0][0] for assertion in signature.assertions]:
+        notes.append(f"The engine checks values as the model does at {', '.join(places)}.")
     if changed := dict.fromkeys(name for p in whole.paths for name in p.trace.changed_inputs):
         notes.append(
             f"The model writes into {', '.join(changed)}; the engine leaves its inputs as they are."

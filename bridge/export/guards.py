@@ -38,6 +38,8 @@ class SizeFindings:
     culprits: dict[str, Origin | None] = field(default_factory=dict)
     # The frozen sizes of which Python asked the value, as range() does, and not a yes or no.
     counted: set[str] = field(default_factory=set)
+    # Why the loop that asked is no loop in the graph.
+    loop_error: Exception | None = None
 
 
 def symbols_of(trace: Trace, axes: Axes) -> Symbols:
@@ -86,7 +88,7 @@ def _recorded(trace: Trace) -> Iterator[tuple[Any, Origin | None]]:
 def examine(
     trace: Trace, axes: Axes, symbols: Symbols, ranges: dict[str, tuple[int, int]]
 ) -> SizeFindings:
-    found = SizeFindings()
+    found = SizeFindings(loop_error=trace.loop_error)
     sums = _sums(trace)
     for name, size in axes.solve(trace.input_shapes).items():
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)

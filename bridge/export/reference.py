@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from bridge.export.call import ExampleCall
 from bridge.export.conflicts import watching_writes
 from bridge.export.scope import borrowed
+from bridge.export.unseen.rehearsal import Session
 from bridge.nesting import Tree
 from bridge.runtime import arrays
 from bridge.signature import Signature
@@ -41,14 +43,34 @@ class EagerReference:
         ]
         args, kwargs = self._call.with_tensors(tensors)
         writes = watching_writes(list(self._call.tensors.values()), tensors)
-        with borrowed(model), _full_float32(), _StableOrder(), writes:
+        supply = self._call.ports.supplied(model, tensors)
+        with borrowed(model), _full_float32(), _StableOrder(), writes, supply as new_state:
             result = model(*args, **kwargs)
-        leaves = _leaves(self._signature.result, result)
+            return self._arrays(result, new_state().values())
+
+    def stream(self, calls: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        """Calls in a row, up to one that fails, in which the model keeps its state itself."""
+        ports = replace(self._call.ports, held=(), call_number=None)
+        devices = [tensor.device for tensor in self._call.tensors.values()]
+        results = []
+        with Session.of(self._model, self._call) as session, contextlib.suppress(Exception):
+            for inputs in calls:
+                tensors = list(map(arrays.to_torch, (array.copy() for array in inputs), devices))
+                args, kwargs = self._call.with_tensors(tensors)
+                supply = ports.supplied(self._model, tensors)
+                # The recording undoes what is written in place.
+                with session.recording, _full_float32(), _StableOrder(), supply:
+                    result = self._model(*args, **kwargs)
+                results.append(self._arrays(result, ()))
+        return results
+
+    def _arrays(self, result: Any, state: Iterable[torch.Tensor]) -> list[np.ndarray]:
+        leaves = [*_leaves(self._signature.result, result), *state]
         return [
             np.array(arrays.to_numpy(leaf))
             if isinstance(leaf, torch.Tensor)
             else np.array(leaf, spec.dtype)
-            for leaf, spec in zip(leaves, self._signature.outputs, strict=True)
+            for leaf, spec in zip(leaves, self._signature.outputs, strict=False)
         ]
 
 

@@ -12,6 +12,7 @@ from torch.onnx._internal.exporter import _dispatching
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from bridge.errors import Place
+from bridge.export.custom import example_for
 from bridge.export.decompositions import Refused
 from graph_fixes import Origin
 
@@ -31,13 +32,13 @@ _REASONS = (
     (
         r"(while_loop|map_impl|scan|associative_scan)$",
         "is a loop, which has no translation",
-        "write a Python loop with a fixed number of steps.",
+        "write a Python for loop.",
     ),
     (r"(aten|prims)::", "has no ONNX translation", f"write it with other operators, or {_OUTSIDE}"),
     (
         r"",
         "is a custom operator, which has no ONNX translation",
-        "call an implementation made of torch's own operators when exporting.",
+        "say what it computes in plain torch, as in Options(decompositions={example}).",
     ),
 )
 
@@ -49,8 +50,8 @@ def untranslatable(
         name = operator_name(node)
         if error := refused.get((node.target, node.stack_trace)):
             yield Place(origin_of(node.meta), error.why, error.advice)
-        elif _is_random(node):
-            why = f"{name} draws random numbers, so no engine could be checked against the model."
+        elif is_random(node):
+            why = f"{name} draws random numbers that the engine does not supply."
             advice = "pass the random tensor in as an argument."
             if "dropout" in name:
                 advice = "give dropout training=self.training."
@@ -60,6 +61,7 @@ def untranslatable(
             if callable(node.target) and registry.is_registered(node.target):
                 why = "has no ONNX translation for complex numbers"
                 advice = "work on the real and imaginary parts, from torch.view_as_real."
+            advice = advice.replace("{example}", example_for(node.target))
             yield Place(origin_of(node.meta), f"{name} {why}.", advice)
 
 
@@ -81,7 +83,7 @@ def operator_name(node: torch.fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
-def _is_random(node: torch.fx.Node) -> bool:
+def is_random(node: torch.fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     assert isinstance(node.target, torch._ops.OpOverload)

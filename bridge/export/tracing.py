@@ -7,8 +7,9 @@ import inspect
 import itertools
 import linecache
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -21,13 +22,18 @@ from torch.overrides import TorchFunctionMode
 from bridge import shapes
 from bridge.export import questions
 from bridge.export.call import ExampleCall
+from bridge.export.custom import substituting
 from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
+from bridge.export.flow import FAILED, Flow, Site
 from bridge.export.interceptions import INTERCEPTIONS
+from bridge.export.numpy_steps import following_numpy
+from bridge.export.operators.rules import Rule
 from bridge.export.scope import borrowed
 from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
 from bridge.runtime import arrays
+from bridge.signature import Assertion
 from graph_fixes.origin import is_user_file
 
 # The user's model is this attribute of the traced module, and so begins every module path.
@@ -51,8 +57,10 @@ class Trace:
     guard_frames: dict[int, str] = field(default_factory=dict)
     # The symbols of which Python asked the value, as int() and range() do,
     counted: set[Any] = field(default_factory=set)
-    # and for each function that did so, the names that it uses and its globals.
-    counting_sites: list[tuple[tuple[str, ...], dict[str, Any]]] = field(default_factory=list)
+    # and the stack at each place that did so, outermost first.
+    counting_sites: list[list[Site]] = field(default_factory=list)
+    # Why a loop that asked could not be recorded as a loop.
+    loop_error: Exception | None = None
     # What ended the trace. It then has no program, and its guards lead up to the failure.
     error: Exception | None = None
 
@@ -65,7 +73,18 @@ class Trace:
             self.guard_frames[index] = stack
         if isinstance(asked, sympy.Expr):
             self.counted |= asked.free_symbols
-            self.counting_sites += [(frame.f_code.co_names, frame.f_globals)] if frame else []
+            self.counting_sites += [_stack(frame)] if frame else []
+
+
+@dataclass(frozen=True)
+class Aids:
+    """What helps a trace past the code that it could not follow alone."""
+
+    # Those met so far, in any trace. None drops them.
+    assertions: list[Assertion] | None
+    decompositions: Mapping[Any, Rule]
+    rolls_loops: bool = False
+    follows_numpy: bool = False
 
 
 def trace(
@@ -74,7 +93,8 @@ def trace(
     axes: Axes,
     ranges: dict[str, tuple[int, int]],
     sizes: shapes.Sizes,
-    like: Tree | None = None,
+    like: Tree | None,
+    aids: Aids,
 ) -> Trace:
     """Trace at `sizes`. Only shapes matter there, so the tensors are never filled."""
     whole = shapes.Profile({name: (low, sizes[name], high) for name, (low, high) in ranges.items()})
@@ -97,7 +117,7 @@ def trace(
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
-        flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, ranges, record))
+        flat = _FlatModel(model, lambda *both: _run(*both, call, axes, ranges, record, aids))
         spec = (tuple(dynamic),) if tensors else None
         try:
             record.program = torch.export.export(
@@ -128,7 +148,9 @@ def _run(
     axes: Axes,
     ranges: dict[str, tuple[int, int]],
     record: Trace,
+    aids: Aids,
 ) -> tuple[torch.Tensor, ...]:
+    """The results, the new state, and the number of the check that failed."""
     # Clones, so that a model that writes into its inputs still gives a pure graph.
     tensors = [
         torch.view_as_complex(tensor.clone()) if example.is_complex() else tensor.clone()
@@ -147,16 +169,26 @@ def _run(
     if record.shape_env is not None:
         questions.listen(record.shape_env, record.note_guard)
     args, kwargs = call.with_tensors(tensors)
-    with watching(model, record.sightings), _Tracing():
+    flow = Flow(aids.assertions, record.shape_env, rolls_loops=aids.rolls_loops)
+    with (
+        watching(model, record.sightings),
+        _Tracing(),
+        flow.running(),
+        call.ports.supplied(model, tensors, flow.carried) as new_state,
+        substituting(aids.decompositions),
+        following_numpy() if aids.follows_numpy else contextlib.nullcontext(),
+    ):
         result = _call(model, args, kwargs)
+        state = new_state()
     record.changed_inputs = [
         name
         for name, t in zip(call.tensors, tensors, strict=True)
-        if not t.is_inference() and t._version
+        if not t.is_inference() and t._version and name not in call.ports.names
     ]
     record.result, leaves = call.flatten_result(result)
     if record.like and (alike := _leaves_like(record.like, record.result, leaves)) is not None:
         record.result, leaves = record.like, dict(zip(record.like.names(), alike, strict=True))
+    leaves = {**leaves, **state}
     outputs = [
         leaf if isinstance(leaf, torch.Tensor) else _number_as_tensor(leaf)
         for leaf in leaves.values()
@@ -164,6 +196,7 @@ def _run(
     record.output_types = {
         name: arrays.dtype_name(t.dtype) for name, t in zip(leaves, outputs, strict=True)
     }
+    outputs.append(flow.carried[FAILED].reshape(1))
     return tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in outputs)
 
 
@@ -235,6 +268,11 @@ def _user_frame() -> FrameType | None:
             found = frame
         frame = frame.f_back
     return frame and found
+
+
+def _stack(last: FrameType) -> list[Site]:
+    frames = itertools.takewhile(lambda f: f[0].f_code is not _run.__code__, walk_stack(last))
+    return [Site.of(*frame) for frame in frames][::-1]
 
 
 def _printed(frame: FrameType) -> str:

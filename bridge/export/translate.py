@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +20,8 @@ from bridge.export import arithmetic, refusals
 from bridge.export.decompositions import Refused, decompositions, loosen_views, registry
 from bridge.export.empties import settle_empty_tensors
 from bridge.export.failures import UNTRANSLATABLE
+from bridge.export.flow import fold_loops
+from bridge.export.operators.rules import Rule
 from bridge.export.promotion import promote_types
 from bridge.export.symbols import Symbols
 from bridge.export.tracing import MODEL_ATTRIBUTE
@@ -30,12 +32,17 @@ from graph_fixes.formulas import Tree
 _FAILED_NODE = re.compile(r"Error when translating node %(\w+)")
 
 
+class DrawsError(ExportError):
+    """The program draws random numbers. It may convert once it is given a seed."""
+
+
 def translate(
     program: torch.export.ExportedProgram,
     opset: int,
     symbols: Symbols,
     dims: Sequence[Sequence[Dim]],
     ranges: spans.Ranges,
+    own_rules: Mapping[Any, Rule],
 ) -> tuple[Model, dict[str, Tree]]:
     """The graph, and the formulas of some of its integers. `dims` are the inputs' shapes.
 
@@ -44,11 +51,11 @@ def translate(
     out: that takes longer than all our passes, and loses source lines.
     """
     refused: Refused = {}
-    program = _decomposed(program, decompositions(opset, refused))
+    program = _decomposed(program, decompositions(opset, refused) | dict(own_rules))
     if changed := program.graph_signature.buffers_to_mutate.values():
         raise ExportError(
-            f"forward changes the buffer {', '.join(map(module_path, changed))}, "
-            "and an engine keeps no state between calls.",
+            f"forward changes the buffer {', '.join(map(module_path, changed))} "
+            "in a way that an engine cannot keep between calls.",
             "Pass the state in as an argument, and return the new state.",
         )
     aside = arithmetic.set_aside(
@@ -59,7 +66,9 @@ def translate(
     _rename_sizes(onnx_model, program, symbols)
     model = graph_fixes.load(onnx_model, trust_shapes=True)
     model.origins = {name: user_origin(origin) for name, origin in model.origins.items()}
-    return model, arithmetic.put_back(model, aside, dims, ranges)
+    known = arithmetic.put_back(model, aside, dims, ranges)
+    fold_loops(model)
+    return model, known
 
 
 def _decomposed(
@@ -85,6 +94,8 @@ def _decomposed(
 
 def _translated(program: torch.export.ExportedProgram, opset: int, refused: Refused) -> ir.Model:
     places = list(refusals.untranslatable(program.graph_module, registry(opset), refused))
+    if any(map(refusals.is_random, refusals.calls(program.graph_module))):
+        raise DrawsError(UNTRANSLATABLE, places=_refusal(places).places)
     try:
         model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
     except torch.onnx.OnnxExporterError as error:

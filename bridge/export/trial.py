@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -14,7 +16,10 @@ from bridge.runtime import arrays
 
 
 def eager_error(
-    module: torch.nn.Module, call: ExampleCall, shapes: Sequence[Sequence[int]] | None = None
+    module: torch.nn.Module,
+    call: ExampleCall,
+    shapes: Sequence[Sequence[int]] | None = None,
+    around: AbstractContextManager[Any] | None = None,
 ) -> Exception | None:
     """What the model raises on the example, or on the example cut and tiled to `shapes`."""
     tensors = [tensor.detach().clone() for tensor in call.tensors.values()]
@@ -25,9 +30,9 @@ def eager_error(
         pairs = zip(map(arrays.to_numpy, tensors), shapes, strict=True)
         tensors = [arrays.to_torch(resize(array, shape)) for array, shape in pairs]
     args, kwargs = call.with_tensors(tensors)
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     try:
-        with borrowed(module):
+        with borrowed(module), call.ports.supplied(module, tensors), around or nullcontext():
+            buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
             torch.func.functional_call(module, buffers, tuple(args), kwargs)
     except Exception as error:
         return error

@@ -58,7 +58,7 @@ def export_and_build(
         raise UsageError(f"output_dir is {output_dir!r}; give a folder's path.")
     destination = None if output_dir is None else Path(output_dir).expanduser()
     library = _check_arguments(precision, destination, options)
-    request = Request(args, kwargs, dynamic_shapes, profiles, library.opset)
+    request = Request(args, kwargs, dynamic_shapes, profiles, library.opset, options)
     stages = Stages(verbose=options.verbose)
     with stages("cache", "looking for an earlier result"):
         entry = Entry(model, request, (make_inputs, precision), options)

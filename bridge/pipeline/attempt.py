@@ -15,6 +15,7 @@ from bridge import precision as precisions
 from bridge.builder.background import Background
 from bridge.builder.engine_graph import EngineGraph, records_of
 from bridge.builder.plans import building
+from bridge.bundle.state import write_state
 from bridge.errors import VerificationError
 from bridge.export import Exported
 from bridge.fix import Fixed
@@ -81,6 +82,7 @@ class Attempts:
             with self.stages("precision", "converting the precision"), bundle.write.writing(folder):
                 final = precisions.converted(self.fixed.model, precision, kept)
                 graph_fixes.save(final, folder / bundle.GRAPH_FILE)
+                write_state(folder, self.fixed.signature, self.exported.initial_state)
                 # From here on the weights are the file's pages, and not a second copy in memory.
                 final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
                 release_pages(self.fixed.model)

@@ -7,6 +7,7 @@ from bridge.errors import BuildError, VerificationError
 from bridge.options import Tolerance
 from bridge.pipeline.attempt import Attempts, Candidate, OutOfRangeError
 from bridge.precision import Kept
+from bridge.precision.state import running_sums
 from bridge.runtime import cuda
 
 # Each search mends the smallest case that failed; another may fail after it.
@@ -54,9 +55,9 @@ def _mended(
     attempts: Attempts, precision: str | None, tolerance: Tolerance, *, may_search: bool = True
 ) -> Candidate:
     """Ranges on the example mostly suffice. Where they do not, search, and build again."""
-    kept = (
-        precisions.hazards(attempts.fixed.model, precision) if precision in precisions.HALF else {}
-    )
+    model, kept = attempts.fixed.model, Kept()
+    if precision in precisions.HALF:
+        kept = running_sums(model, attempts.fixed.signature) | precisions.hazards(model, precision)
     searches = _MOST_SEARCHES if may_search and precision in precisions.HALF else 0
     while True:
         try:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from bridge.errors import CallError, RunError
+from bridge.errors import CallError, RunError, UsageError
 from bridge.report import Report
 from bridge.runtime import arrays
+from bridge.runtime.stream import Stream
 from bridge.runtime.work import CLOSED
 from bridge.shapes import Profile, Sizes
-from bridge.signature import Signature
+from bridge.signature import FAILED_CHECK, Signature
 
 if TYPE_CHECKING:
     from bridge.runtime.bucket_files import Buckets
@@ -63,6 +66,7 @@ class Engine:
         backend: Backend,
         report: Report,
         path: Path | None = None,
+        initial_state: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.signature = signature
         self.profiles = tuple(profiles)
@@ -72,6 +76,11 @@ class Engine:
         self.backend = backend
         self._routes: dict[tuple[Any, ...], _Route] = {}
         self._is_closed = False
+        # For one from `with_new_state`: the engine whose backend it uses.
+        self._owner: Engine | None = None
+        self._stream = None
+        if signature.own_inputs != signature.inputs:
+            self._stream = Stream(signature, self.profiles, initial_state or {})
         self._nest = signature.result.builder({s.name: i for i, s in enumerate(signature.outputs)})
         self._converts_inputs = any(s.dtype != s.graph_dtype for s in signature.inputs)
         has_counts = len(signature.graph_outputs) > len(signature.outputs)
@@ -92,10 +101,34 @@ class Engine:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs
-        return self._nest(self.run(args if is_flat else self.signature.flatten(args, kwargs)))
+        return self._nest(self.step(args if is_flat else self.signature.flatten(args, kwargs)))
+
+    def step(self, inputs: Sequence[Any]) -> list[Any]:
+        """A call with no nesting: tensors as in `signature.own_inputs` and `.own_outputs`."""
+        return self.run(inputs) if self._stream is None else self._stream.call(self.run, inputs)
+
+    def reset_state(self) -> None:
+        """Back to the state that the model had when it was converted."""
+        if self._stream is not None:
+            self._stream.reset()
+
+    def with_new_state(self) -> Engine:
+        """The same weights and plan, for another caller's stream. Closing it leaves this open."""
+        other = copy.copy(self)
+        other._owner = self._owner or self
+        if self._stream is not None:
+            other._stream = Stream(self.signature, self.profiles, self._stream.initial)
+        return other
+
+    def seed(self, number: int) -> None:
+        """The calls after this draw the same random numbers for the same `number`."""
+        if not isinstance(number, numbers.Integral):
+            raise UsageError(f"The seed is {number!r}; give a whole number.")
+        if self._stream is not None:
+            self._stream.generator = np.random.default_rng(int(number) % 2**64)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """A call with no nesting: tensors in the order of `signature.inputs` and `.outputs`."""
+        """As `step`, but state and seed are the caller's: `signature.inputs` and `.outputs`."""
         try:
             key = tuple(
                 [(value.shape, value.dtype, getattr(value, "device", None)) for value in inputs]
@@ -141,6 +174,10 @@ class Engine:
     def close(self) -> None:
         """Free the GPU memory now. Calls after this raise an error."""
         self._is_closed = True
+        self.reset_state()
+        if self._owner is not None:
+            self._routes = {}
+            return
         self._routes.clear()
         self.backend.close()
 
@@ -158,7 +195,7 @@ class Engine:
         return self.report._repr_html_()
 
     def _route(self, inputs: Sequence[Any], *, is_exact: bool = False) -> _Route:
-        if self._is_closed:
+        if self._is_closed or (self._owner and self._owner._is_closed):
             raise RunError(*CLOSED)
         specs = self.signature.inputs
         if len(inputs) != len(specs):
@@ -222,6 +259,8 @@ class Engine:
 
     def _finish(self, flat: list[Any]) -> list[Any]:
         by_name = dict(zip(self.signature.graph_outputs, flat, strict=True))
+        if self.signature.assertions and (failed := int(by_name[FAILED_CHECK].item())):
+            raise self.signature.assertions[failed - 1].error()
         for limit in self.signature.limits:
             if (size := int(by_name[limit.count].item())) > limit.most:
                 raise RunError(

@@ -65,6 +65,7 @@ def made(
         raise UsageError(
             f"{title} does not return arguments like the example's. {error.cause}"
         ) from None
+    leaves += list(fallback.values())[len(signature.own_inputs) :]
     inputs = [np.array(arrays.to_numpy(leaf)) for leaf in leaves]
     for array, (name, wanted) in zip(inputs, fallback.items(), strict=True):
         if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):

@@ -17,7 +17,7 @@ from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, metrics, noise, points
+from bridge.verify import blame, inputs, metrics, noise, points, streams
 from bridge.verify.cases import Case, Outcome, Run, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
@@ -93,6 +93,7 @@ class Verifier:
         self.cases = self._new_cases()
         with running(fixed, signature, exported.profiles) as run:
             results = [attempt(run, case) for case in self.cases]
+            in_a_row = self._in_a_row(run)
         for case, result in zip(self.cases, results, strict=True):
             self._ask_reference(case, isinstance(result, RunError) and not lacks_kernel(result))
         report.random_inputs = not self._has_example
@@ -105,6 +106,7 @@ class Verifier:
         pairs = zip(self.cases, results, strict=True)
         failure = self._record([self.judge("graph", *pair, tolerance) for pair in pairs], report)
         if failure is None:
+            self._check_row("graph", in_a_row, tolerance, report)
             return
         case, outcome = failure
 
@@ -120,7 +122,7 @@ class Verifier:
             what = f"The pass {name} made the graph differ"
             raise self._error(f"pass {name}", what, outcome, advice, places)
         places = blame.places_of(outcome, fixed, exported.sides)
-        advice = "The fault is in the export, before any pass. Randomness cannot be exported."
+        advice = "The fault is in the export, before any pass."
         raise self._error("export", "The exported graph differs", outcome, advice, places)
 
     def gather_valid_cases(self) -> None:
@@ -181,6 +183,7 @@ class Verifier:
             tolerance = self._widened(model, engine, self.cases[worst], tolerance)
             outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
         if (failure := self._record(outcomes, report)) is None:
+            self._check_row("engine", self._in_a_row(engine.run), tolerance, report)
             return tolerance
         if was_converted:
             self.check_precision(model, engine.signature, tolerance, report)
@@ -217,6 +220,29 @@ class Verifier:
         runs = [self.judge("engine", case, attempt(engine.run, case), tolerance) for _ in calls]
         engine.on_gpu.forget_shapes()
         return max(runs, key=lambda run: (run.check.status == FAILED, run.check.share or 0.0))
+
+    def _in_a_row(self, run: Run) -> list[streams.Answered]:
+        points = [case.sizes for case in self.cases if not case.rejection]
+        if self._exported.stream is None or not points:
+            return []
+        return streams.calls_in_a_row(self._exported, run, points, self.inputs_at)
+
+    def _check_row(
+        self, stage: str, calls: Sequence[streams.Answered], tolerance: Tolerance, report: Report
+    ) -> None:
+        outcomes = [self.judge(stage, case, outputs, tolerance) for case, outputs in calls]
+        for number, outcome in enumerate(outcomes):
+            if outcome.check.status == FAILED:
+                report.checks.append(outcome.check)
+                self.failed = calls[number][0]
+                what = f"At call {number + 1} in a row the {stage} differs"
+                advice = "Choose a wider precision, or pass the state in as an argument."
+                raise self._error(
+                    "export" if stage == "graph" else stage, what, outcome, advice, ()
+                )
+        if checks := [outcome.check for outcome in outcomes]:
+            worst = max(checks, key=lambda check: check.share or 0.0)
+            report.checks.append(replace(worst, note=f"The worst of {len(checks)} calls in a row."))
 
     def case_at(self, sizes: shapes.Sizes, run: Run) -> Case:
         """One of `cases`, or one more. `run` shows whether its inputs may be invalid."""

@@ -132,7 +132,7 @@ def _require_like_results(explorer: Explorer, paths: list[Path], regions: list[T
         return path.trace.result, path.trace.output_types, ranks
 
     def described(path: Path) -> str:
-        pairs = zip(path.trace.output_types.items(), path.graph.graph.outputs, strict=True)
+        pairs = zip(path.trace.output_types.items(), path.graph.graph.outputs, strict=False)
         return ", ".join(f"{name} {dtype}{tensor.shape}" for (name, dtype), tensor in pairs)
 
     for path, region in zip(paths, regions, strict=True):

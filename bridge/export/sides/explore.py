@@ -10,21 +10,24 @@ import torch
 
 from bridge import shapes
 from bridge.errors import BridgeError, ExportError, Place, UsageError, summary
-from bridge.export import failures, guards
+from bridge.export import custom, failures, guards
 from bridge.export.call import ExampleCall
-from bridge.export.casts import Casts
 from bridge.export.dynamic import Axes
+from bridge.export.exported import Request
 from bridge.export.guards import Condition, SizeFindings
+from bridge.export.operators.rules import UnsupportedError
 from bridge.export.profiles import require_equal
+from bridge.export.retracing import Retracer
 from bridge.export.sides.limits import limits
 from bridge.export.sides.outline import are_alike
 from bridge.export.sides.space import Space, any_of, holds
 from bridge.export.symbols import Symbols
-from bridge.export.tracing import Trace, trace
+from bridge.export.tracing import Aids, Trace, trace
 from bridge.export.translate import translate
 from bridge.export.trial import eager_error
 from bridge.export.unseen import refuse_unseen
 from bridge.shapes import Profile, Sizes
+from bridge.signature import Assertion
 from graph_fixes import Model, Origin, formulas, spans
 from graph_fixes.formulas import Tree, make
 
@@ -90,13 +93,16 @@ class Explorer:
         call: ExampleCall,
         axes: Axes,
         profiles: Sequence[Profile],
-        opset: int,
+        request: Request,
     ) -> None:
         self.space = Space(profiles)
         self.paths: list[Path] = []
         self.failures: list[Failure] = []
-        self._module, self._call, self._axes, self._opset = module, call, axes, opset
-        self._casts = Casts()
+        self.assertions: list[Assertion] = []
+        self._module, self._call, self._axes, self._opset = module, call, axes, request.opset
+        self._decompositions = custom.by_overload(request.options.decompositions)
+        assertions = self.assertions if request.options.value_checks else None
+        self._retracer = Retracer(Aids(assertions, self._decompositions))
         self._count = 0
         # Paths that make the calls of a known one, and leave something else behind in Python.
         self._unlike_in_python: list[Path] = []
@@ -173,8 +179,8 @@ class Explorer:
         pinned |= {name: sizes[name] for name in fixed}
         ranges = self.space.ranges | {name: (size, size) for name, size in pinned.items()}
         like = self.paths[0].trace.result if self.paths else None
-        traced = self._casts.traced(
-            lambda: trace(self._module, self._call, self._axes, ranges, sizes, like)
+        traced = self._retracer.traced(
+            lambda aids: trace(self._module, self._call, self._axes, ranges, sizes, like, aids)
         )
         path = Path(sizes, traced, guards.symbols_of(traced, self._axes))
         assumed = [make("eq", *pin) for pin in pinned.items()]
@@ -370,7 +376,7 @@ class Explorer:
         dims, ranges = list(self._axes.dims.values()), self.space.ranges
         try:
             path.model, path.known = translate(
-                path.trace.program, self._opset, path.symbols, dims, ranges
+                path.trace.program, self._opset, path.symbols, dims, ranges, self._decompositions
             )
         except Exception as error:
             if not isinstance(error, BridgeError) and (
@@ -408,13 +414,21 @@ def places_of(conditions: Sequence[Condition]) -> list[Place]:
 
 def _refuse_frozen(found: SizeFindings, names: list[str]) -> None:
     if frozen := {name: size for name, size in found.frozen.items() if name in names}:
+        places = [Place(found.culprits[n], f"Here {n} becomes {at}.") for n, at in frozen.items()]
+        if isinstance(error := found.loop_error, UnsupportedError):
+            places.append(
+                Place(
+                    places[0].origin, f"It cannot be a loop in the graph. {error.why}", error.advice
+                )
+            )
+        elif error is not None:
+            places.append(
+                Place(places[0].origin, f"It cannot be a loop in the graph. {summary(error)}")
+            )
         raise ExportError(
             f"The model freezes {shapes.describe(frozen)}, which dynamic_shapes declares dynamic.",
-            "Keep the size symbolic (no range() or fixed reshape), or pin it in the profiles.",
-            [
-                Place(found.culprits[name], f"Here {name} becomes {n}.")
-                for name, n in frozen.items()
-            ],
+            "Keep the size symbolic (no fixed reshape), or pin it in the profiles.",
+            places,
         )
 
 

@@ -47,6 +47,17 @@ class Session:
         self.recording = Recording(value for value in held if isinstance(value, torch.Tensor))
         self._example = example
 
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, model: torch.nn.Module, example: ExampleCall) -> Iterator[Session]:
+        with borrowed(model), torch.random.fork_rng(devices=[]):
+            session = cls(model, example)
+            try:
+                yield session
+            finally:
+                session.recording.undo()
+                session.start.restore()
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self.model, follows_code=True)
 
@@ -63,9 +74,11 @@ class Session:
         recording = self.recording
         recording.begin(tensors)
         torch.default_generator.manual_seed(0)
-        with recording, around or contextlib.nullcontext():
+        supply = self._example.ports.supplied(self.model, tensors)
+        with recording, supply as new_state, around or contextlib.nullcontext():
             result = self.model(*args, **kwargs)
-        values = dict(sorted(_places(*self._example.flatten_result(result), "")))
+            state = new_state()
+        values = dict(sorted(_places(*self._example.flatten_result(result), ""))) | state
         outputs = combined(list(values), map(recording.formula, values.values()))
         kept = {at: v.clone() if isinstance(v, torch.Tensor) else v for at, v in values.items()}
         return Result(kept, outputs, combined("", [outputs, *recording.decisions]))
@@ -111,15 +124,8 @@ class Rehearsal:
             with contextlib.suppress(Exception):
                 self.model = copy.deepcopy(self.model).cpu()
 
-    @contextlib.contextmanager
-    def session(self) -> Iterator[Session]:
-        with borrowed(self.model), torch.random.fork_rng(devices=[]):
-            session = Session(self.model, self.example)
-            try:
-                yield session
-            finally:
-                session.recording.undo()
-                session.start.restore()
+    def session(self) -> contextlib.AbstractContextManager[Session]:
+        return Session.of(self.model, self.example)
 
     def once(
         self,

@@ -26,6 +26,14 @@ _MOST_LOCATED = 16
 _DEEPEST_SEQUENCE = 3
 
 
+class TensorStateError(ExportError):
+    """The model keeps tensors between calls. It may convert once they are inputs and outputs."""
+
+    def __init__(self, refused: ExportError, names: Collection[str], sizes: Sizes) -> None:
+        super().__init__(refused.cause, refused.advice, refused.places)
+        self.refused, self.names, self.sizes = refused, names, sizes
+
+
 def is_torchs(slot: Slot) -> bool:
     return slot.name.rpartition(".")[2].partition("[")[0] in _TORCHS_OWN
 
@@ -42,8 +50,10 @@ def refusal(
         places.append(Place(read, "A later call depends on it here."))
     first = ", ".join(names[0] for names in by_line.values()) or "what it holds"
     return ExportError(
-        f"forward changes {first}, and an engine keeps no state between calls.",
-        "Pass the state in as an argument, and return the new state.",
+        f"forward changes {first}, which is state that an engine cannot keep between calls.",
+        "An engine keeps tensors that lie in the model's attributes, alone or in tuples, lists and "
+        "dicts of a fixed length. Make the state such a tensor, or pass it in as an argument and "
+        "return the new state.",
         places,
     )
 
@@ -72,10 +82,8 @@ def refuse_state(rehearsal: Rehearsal, others: Sequence[Sizes], buffers: Collect
 
     if failure is not None:
         raise refusal(located()) from failure
-    if tensors := tensor_state(rehearsal):
-        raise refusal(located([state.name for state in tensors]), buffers=buffers)
-    if buffers:
-        raise refusal(located(buffers), buffers=buffers)
+    if names := [*(state.name for state in tensor_state(rehearsal)), *buffers]:
+        raise TensorStateError(refusal(located(names), buffers=buffers), names, rehearsal.sizes)
     moving = {
         name: (old, later[name]) for name, old in earlier.items() if later.get(name, old) != old
     }

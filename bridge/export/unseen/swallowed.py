@@ -34,7 +34,7 @@ def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin])
                 return session.call(rehearsal.inputs, _Unreadable(forks, swallowed)).outputs.digest
             except Exception as error:
                 # A check that stops the model, or an error in a place where tracing had none.
-                if forks.answers and (isinstance(error, NoValueError) or _is_models_own(error)):
+                if forks.answers and (isinstance(error, NoValueError) or is_models_own(error)):
                     return None
                 raise
 
@@ -47,7 +47,7 @@ def refuse_swallowed(rehearsal: Rehearsal, swallowed: Mapping[CodeType, Origin])
         )
 
 
-def _is_models_own(error: Exception) -> bool:
+def is_models_own(error: Exception) -> bool:
     """Whether a `raise` or `assert` in the model's code made it."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:

@@ -48,7 +48,7 @@ class Entry:
         self._options = options
         self._module: ModuleSource | None = None
         self._state: str | None = None
-        if options.cache and not options.extra_passes and store.limit():
+        if options.cache and not (options.extra_passes or options.decompositions) and store.limit():
             with contextlib.suppress(Exception):
                 self._state = self._read(model, request, settings)
 
@@ -120,6 +120,8 @@ class Entry:
         if self._module is None or manifest.tolerance is None:
             return True
         signature = manifest.signature
+        if signature.own_inputs != signature.inputs:
+            return self._module.has_example(Path(engine.path or ""), manifest)
         inputs, outputs = self._module.example(signature)
         sizes = signature.sizes([array.shape for array in inputs])
         if not any(profile.holds(sizes) for profile in manifest.profiles):

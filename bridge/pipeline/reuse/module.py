@@ -15,6 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from bridge import bundle
+from bridge.bundle.reference import read_case
 from bridge.export import Request
 from bridge.export.call import ExampleCall
 from bridge.export.code import is_installed, is_users, texts
@@ -97,6 +99,12 @@ class ModuleSource:
         for path in filter(Path.is_file, reads.files):
             digest.add_file(path)
         _add_library(digest, list(dict.fromkeys(map(type, self._module.modules()))))
+
+    def has_example(self, folder: Path, manifest: bundle.Manifest) -> bool:
+        """Whether the bundle was checked on this very example."""
+        own = [arrays.to_numpy(tensor) for tensor in self._call.tensors.values()]
+        stored = (read_case(folder, manifest, i)[0] for i in range(len(manifest.cases)))
+        return any(all(map(np.array_equal, own, inputs)) for inputs in stored)
 
     def example(self, signature: Signature) -> tuple[list[np.ndarray], Sequence[np.ndarray]]:
         """The example's tensors, and what the model makes of them today."""

@@ -1,0 +1,138 @@
+"""Finds the function around a line, and gives it rewritten code while a trace runs."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import linecache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from bridge.export.flow import hooks, syntax
+
+
+@dataclass(frozen=True)
+class Site:
+    """A frame, without its variables."""
+
+    code: CodeType
+    line: int
+    scope: dict[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType, line: int) -> Site:
+        return cls(frame.f_code, line, frame.f_globals)
+
+
+@dataclass
+class _Rewrite:
+    code: CodeType
+    tree: syntax.Function
+    functions: list[FunctionType]
+    test_lines: set[int] = field(default_factory=set)
+    loop_lines: set[int] = field(default_factory=set)
+
+
+class Rewrites:
+    """Each method takes a stack, outermost first, and says whether anything is new."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str, int], _Rewrite | None] = {}
+        self._may_roll = True
+
+    @property
+    def rolls_loops(self) -> bool:
+        return any(own.loop_lines for own in self._all())
+
+    def add_test(self, stack: Sequence[Site]) -> bool:
+        own, line = self._around(stack), stack[-1].line
+        if own is None or line in own.test_lines or not syntax.has_test_at(own.tree, line):
+            return False
+        own.test_lines.add(line)
+        return True
+
+    def add_loop(self, stack: Sequence[Site]) -> bool:
+        own, line = self._around(stack) if self._may_roll else None, stack[-1].line
+        if own is None or line in own.loop_lines or not syntax.has_loop_at(own.tree, line):
+            return False
+        own.loop_lines.add(line)
+        return True
+
+    def drop_loops(self) -> None:
+        self._may_roll = False
+        for own in self._all():
+            own.loop_lines.clear()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for own in self._all():
+                code = _compiled(own) if own.test_lines or own.loop_lines else None
+                for function in own.functions if code else ():
+                    undo.callback(setattr, function, "__code__", function.__code__)
+                    undo.callback(function.__globals__.pop, syntax.HOOKS, None)
+                    function.__globals__[syntax.HOOKS], function.__code__ = hooks, code
+            yield
+
+    def _all(self) -> list[_Rewrite]:
+        return [own for own in self._known.values() if own]
+
+    def _around(self, stack: Sequence[Site]) -> _Rewrite | None:
+        """The outermost function that holds the last line, since those inside it are made anew."""
+        last = stack[-1]
+        for site in stack:
+            key = site.code.co_filename, site.code.co_qualname, site.code.co_firstlineno
+            if key[0] != last.code.co_filename or not _holds(site.code, last.line):
+                continue
+            if key not in self._known:
+                tree = _source_of(site)
+                holders = gc.get_referrers(site.code) if tree else ()
+                functions = [each for each in holders if isinstance(each, FunctionType)]
+                self._known[key] = tree and _Rewrite(site.code, tree, functions)
+            return self._known[key]
+        return None
+
+
+def _holds(code: CodeType, line: int) -> bool:
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    return any(own == line for *_, own in code.co_lines()) or any(_holds(c, line) for c in inner)
+
+
+def _source_of(site: Site) -> syntax.Function | None:
+    code = site.code
+    try:
+        module = ast.parse("".join(linecache.getlines(code.co_filename, site.scope)))
+    except SyntaxError:  # Such as a notebook's cell with a magic in it.
+        return None
+    found = [
+        node
+        for node in ast.walk(module)
+        if isinstance(node, syntax.Function)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and (getattr(node, "decorator_list", None) or [node])[0].lineno == code.co_firstlineno
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _compiled(own: _Rewrite) -> CodeType | None:
+    """Inside a function and a class like its own, which decide what its names mean."""
+    code, lines = own.code, own.test_lines | own.loop_lines
+    tree = syntax.rewritten(own.tree, lines, rolls_loops=bool(own.loop_lines))
+    outer = ["Class", *code.co_qualname.split(".")[:-1]]
+    title = next(
+        n for n, after in zip(outer[::-1], ["", *outer[::-1]], strict=False) if "<" not in n + after
+    )
+    free = [name for name in code.co_freevars if name != "__class__"]
+    text = f"def outer({', '.join(free)}):\n {'' if title in free else f'global {title}'}\n class {title}: pass"
+    module: Any = ast.parse(text)
+    statement = tree if isinstance(tree, ast.stmt) else ast.copy_location(ast.Expr(tree), tree)
+    module.body[0].body[-1].body = [statement]
+    made = compile(module, code.co_filename, "exec", dont_inherit=True)
+    for name in ("outer", title, code.co_name):
+        made = [c for c in made.co_consts if isinstance(c, CodeType) and c.co_name == name][-1]
+    return (
+        made.replace(co_qualname=code.co_qualname) if made.co_freevars == code.co_freevars else None
+    )

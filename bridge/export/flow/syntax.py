@@ -1,0 +1,278 @@
+"""Rewrites a function's statements as calls of `hooks`. Every line keeps its number."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from bridge.export.flow.fork import RESULT
+
+HOOKS = "_onnx_bridge_flow"
+Function = ast.FunctionDef | ast.Lambda
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+_LOOPS = (ast.For, ast.While)
+_ITERATORS = ("enumerate", "list", "range", "reversed", "zip")
+_SPLITS = ("chunk", "split", "unbind")
+
+
+def rewritten(function: Function, lines: Collection[int], *, rolls_loops: bool) -> Function:
+    """Every assert, and the branches whose tests hold one of `lines`."""
+    return ast.fix_missing_locations(_Rewriter(lines, rolls_loops).visit(copy.deepcopy(function)))
+
+
+def has_test_at(function: Function, line: int) -> bool:
+    tested = (ast.If, ast.IfExp, ast.Assert)
+    return any(isinstance(n, tested) and _tests_at(n, [line]) for n in ast.walk(function))
+
+
+def has_loop_at(function: Function, line: int) -> bool:
+    """Whether the line makes what a loop runs over."""
+    nodes = list(ast.walk(function))
+    made = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
+    made += [n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "attr", "") in _SPLITS]
+    return any(_spans(node, line) for node in made)
+
+
+def _spans(node: ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _tests_at(node: ast.If | ast.IfExp | ast.Assert, lines: Iterable[int]) -> bool:
+    return any(line == node.lineno or _spans(node.test, line) for line in lines)
+
+
+def _within(nodes: Iterable[ast.AST], skipped: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, skipped):
+            yield from _within(ast.iter_child_nodes(node), skipped)
+
+
+def _has(nodes: Iterable[ast.AST], kinds: Any, skipped: tuple[type, ...] = _SCOPES) -> bool:
+    return any(isinstance(node, kinds) for node in _within(nodes, skipped))
+
+
+def _jumps(block: Iterable[ast.AST], kinds: Any = ast.Continue | ast.Break) -> bool:
+    """Whether it leaves a step of the loop around it."""
+    return _has(block, kinds, (*_SCOPES, *_LOOPS))
+
+
+def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
+    names = (n for n in _within(nodes, (*_SCOPES, *_COMPREHENSIONS)) if isinstance(n, ast.Name))
+    return list(dict.fromkeys(name.id for name in names if isinstance(name.ctx, ast.Store)))
+
+
+def _assigned_first(block: list[ast.stmt]) -> list[str]:
+    """The names that the block is sure to assign before it reads them, or never reads."""
+    fresh: list[str] = []
+    read: set[str] = set()
+    for statement in block:
+        inner = [*ast.walk(statement)]
+        names = [node.target for node in inner if isinstance(node, ast.AugAssign)]
+        names += [n for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+        read |= {name.id for name in names if isinstance(name, ast.Name)}
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            fresh += [name for name in _assigned([statement]) if name not in read]
+        if isinstance(statement, ast.For):
+            fresh += _assigned([statement.target])
+    return [*fresh, *(name for name in _assigned(block) if name not in read)]
+
+
+def _hook(name: str, *arguments: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+    return ast.Call(function, list(arguments), [])
+
+
+def _later(value: ast.expr, *parameters: str) -> ast.expr:
+    arguments = ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, [])
+    return ast.copy_location(ast.Lambda(arguments, value), value)
+
+
+def _test(test: ast.expr) -> ast.expr:
+    """As a function, with `and`, `or` and `not` left undecided."""
+    made = test
+    if isinstance(test, ast.BoolOp):
+        made = _hook(
+            "every" if isinstance(test.op, ast.And) else "either", *map(_test, test.values)
+        )
+    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        made = _hook("negated", _test(test.operand))
+    elif isinstance(test, ast.Compare) and len(test.ops) > 1:
+        pairs = zip(test.ops, itertools.pairwise([test.left, *test.comparators]), strict=True)
+        links = (ast.copy_location(ast.Compare(a, [op], [b]), test) for op, (a, b) in pairs)
+        made = _hook("every", *map(_test, links))
+    return _later(ast.copy_location(made, test))
+
+
+def _statements(text: str, like: ast.AST, **holes: Any) -> list[ast.stmt]:
+    """`text`, at the first line of `like`. A name in `holes` stands for an expression or block."""
+
+    class Filler(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> Any:
+            hole = holes.get(getattr(node.value, "id", ""))
+            return (hole or [ast.Pass()]) if isinstance(hole, list) else self.generic_visit(node)
+
+        def visit_Name(self, node: ast.Name) -> Any:
+            return holes.get(node.id, node)
+
+    module = ast.parse(text)
+    for node in ast.walk(module):
+        if hasattr(node, "lineno"):
+            ast.copy_location(node, like)
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset  # type: ignore[attr-defined]
+    return Filler().visit(module).body
+
+
+def _setting(names: Iterable[str], values: str, like: ast.AST) -> list[ast.stmt]:
+    block = _statements(f"_bridge_values = {values}", like)
+    for name in names:
+        text = f"if {name!r} in _bridge_values: NAME = _bridge_values[{name!r}]"
+        block += _statements(text, like, NAME=ast.Name(name, ast.Store()))
+    return block
+
+
+def _ends(block: list[ast.stmt]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.If):
+        return _ends(last.body) and _ends(last.orelse)
+    return isinstance(last, ast.Return | ast.Continue | ast.Raise)
+
+
+def _without_jumps(block: list[ast.stmt], kind: type[ast.stmt]) -> list[ast.stmt]:
+    """With what follows an `if` moved into its sides, so that each jump comes last and can go."""
+    skipped = _SCOPES if kind is ast.Return else (*_SCOPES, *_LOOPS)
+    for index, statement in enumerate(block):
+        if isinstance(statement, ast.Return) and kind is ast.Return:
+            value = statement.value or ast.Constant(None)
+            result = ast.Assign([ast.Name(RESULT, ast.Store())], value)
+            return [*block[:index], ast.copy_location(result, statement)]
+        if isinstance(statement, kind):
+            return block[:index] or [ast.Pass()]
+        if isinstance(statement, ast.If) and _has([statement], kind, skipped):
+            for side in ("body", "orelse"):
+                own = getattr(statement, side)
+                rest = [] if _ends(own) else copy.deepcopy(block[index + 1 :])
+                setattr(statement, side, _without_jumps([*own, *rest], kind))
+            return block[: index + 1]
+    return block
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, lines: Collection[int], rolls_loops: bool) -> None:
+        self._lines, self._rolls_loops = lines, rolls_loops
+        self._numbers = itertools.count()
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        if any(_has([fork], ast.Return) for fork in self._forks(node.body)):
+            whole = [*node.body, *_statements("return None", node.body[-1])]
+            result = _statements("return NAME", node.body[-1], NAME=ast.Name(RESULT, ast.Load()))
+            node.body = [*_without_jumps(whole, ast.Return), *result]
+        return self.generic_visit(node)
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        """An error that the model catches itself is no error of the call."""
+        return node if node.handlers else self.generic_visit(node)
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        self.generic_visit(node)
+        if not _has([node.test], ast.NamedExpr):
+            node.test = _hook("passes", _test(node.test), ast.Constant(node.lineno))
+        return node
+
+    def visit_If(self, node: ast.If) -> Any:
+        is_fork, names = bool(self._forks([node], nested=False)), _assigned([node])
+        raising = self._raising(node)
+        self.generic_visit(node)
+        if raising is not None and not _has([node.test], ast.NamedExpr):
+            is_first = raising is node.body[-1]
+            wanted = ast.UnaryOp(ast.Not(), node.test) if is_first else node.test
+            test = _test(ast.copy_location(wanted, node.test))
+            passes = _hook("passes", test, ast.Constant(raising.lineno))
+            made = ast.UnaryOp(ast.Not(), passes) if is_first else passes
+            node.test = ast.copy_location(made, node.test)
+            return node
+        if not is_fork or _jumps([node]) or _has([node], ast.Return | ast.Yield | ast.NamedExpr):
+            return node
+        fork = f"_bridge_fork_{next(self._numbers)}"
+        block = _statements(f"{fork} = {HOOKS}.Fork(TEST, {names})", node, TEST=_test(node.test))
+        for holds, side in ((True, node.body), (False, node.orelse)):
+            text = f"with {fork}.side({holds}, locals()) as _bridge_runs:\n if _bridge_runs: SIDE"
+            block += _statements(text, node, SIDE=side)
+            block += _setting(names, f"{fork}.after_side(locals())", node)
+        return block
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        self.generic_visit(node)
+        if not _tests_at(node, self._lines) or _has([node], ast.NamedExpr):
+            return node
+        made = _hook("choice", _test(node.test), _later(node.body), _later(node.orelse))
+        return ast.copy_location(made, node)
+
+    def visit_While(self, node: ast.For | ast.While) -> Any:
+        if any(_jumps([fork], ast.Continue) for fork in self._forks(node.body)):
+            node.body = _without_jumps(node.body, ast.Continue)
+        return self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> Any:
+        first = _statements("TARGET = None", node, TARGET=node.target)
+        names, fresh = _assigned([node]), _assigned_first([*first, *node.body])
+        self.visit_While(node)
+        if not self._rolls_loops or node.orelse or _has([node], ast.Return | ast.Yield):
+            return node
+        loop = f"_bridge_loop_{next(self._numbers)}"
+        text = (
+            f"{loop} = {HOOKS}.Loop(ITERABLE, {names}, {fresh})\nfor _bridge_step in {loop}: BODY"
+        )
+        body = _setting(names, f"{loop}.before_step(locals())", node)
+        body += _statements(f"TARGET = {loop}.item", node, TARGET=node.target)
+        block = _statements(text, node, ITERABLE=_iterable(node.iter), BODY=[*body, *node.body])
+        return [*block, *_setting(names, f"{loop}.end(locals())", node)]
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        self.generic_visit(node)
+        (source, *others) = node.generators
+        is_chosen = self._rolls_loops and any(_spans(node, line) for line in self._lines)
+        if not is_chosen or others or source.ifs:
+            return node
+        alone = ast.List([ast.Name("_bridge_item", ast.Load())], ast.Load())
+        entries = ast.ListComp(node.elt, [ast.comprehension(source.target, alone, [], 0)])
+        value = ast.copy_location(ast.Subscript(entries, ast.Constant(0), ast.Load()), node)
+        made = _hook("comprehension", _later(value, "_bridge_item"), _iterable(source.iter))
+        return ast.copy_location(made, node)
+
+    visit_GeneratorExp = visit_ListComp
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, ast.Tuple):
+            return node
+        index = node.slice
+        if isinstance(index, ast.Slice):
+            bounds = (b or ast.Constant(None) for b in (index.lower, index.upper, index.step))
+            index = ast.Call(ast.Name("slice", ast.Load()), list(bounds), [])
+        return ast.copy_location(_hook("item", node.value, index), node)
+
+    def _forks(self, block: list[Any], *, nested: bool = True) -> list[ast.If]:
+        branches = (n for n in (_within(block) if nested else block) if isinstance(n, ast.If))
+        return [n for n in branches if _tests_at(n, self._lines) and self._raising(n) is None]
+
+    @staticmethod
+    def _raising(node: ast.If) -> ast.stmt | None:
+        """The `raise` that one side is sure to reach."""
+        for side in filter(None, (node.body, node.orelse)):
+            if isinstance(side[-1], ast.Raise) and not _jumps(side) and not _has(side, ast.Return):
+                return side[-1]
+        return None
+
+
+def _iterable(node: ast.expr) -> ast.expr:
+    if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in _ITERATORS:
+        return node
+    made = _hook("call", node.func, *map(_iterable, node.args))
+    made.keywords = node.keywords  # type: ignore[attr-defined]
+    return ast.copy_location(made, node)

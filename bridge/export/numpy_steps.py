@@ -1,0 +1,101 @@
+"""Follows a tensor through NumPy, with the NumPy of tensors that torch.compile uses too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch._numpy as traced_numpy
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from bridge.export.operators.rules import UnsupportedError
+
+_OUTSIDE = "do the same with torch's operators, or outside the model."
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+
+
+@contextlib.contextmanager
+def following_numpy() -> Iterator[None]:
+    real = torch.from_numpy
+
+    def from_numpy(array: Any) -> torch.Tensor:
+        return array.tensor if isinstance(array, traced_numpy.ndarray) else real(array)
+
+    protocols = {"__array_ufunc__": _ufunc, "__array_function__": _function, "__array__": _leaves}
+    with (
+        mock.patch.multiple(traced_numpy.ndarray, create=True, **protocols),
+        mock.patch.object(torch, "from_numpy", from_numpy),
+        _Crossing(),
+    ):
+        yield
+
+
+class _Crossing(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.numpy and hasattr(args[0], "fake_mode"):
+            return traced_numpy.ndarray(args[0])
+        if func in _FROM_DATA and args and isinstance(args[0], traced_numpy.ndarray):
+            settings = {name: kwargs[name] for name in ("dtype", "device") if name in kwargs}
+            return args[0].tensor.to(*args[1:2], **settings, copy=func is torch.tensor)
+        return func(*args, **kwargs)
+
+
+class TracedNumPy(types.ModuleType):
+    """Stands for `np` in a file: `np.asarray` and `np.zeros` ask no argument what to do."""
+
+    def __getattr__(self, name: str) -> Any:
+        real = getattr(np, name)
+        if not callable(real) or isinstance(real, type | np.ufunc):
+            return real
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not any(map(_is_traced, tree_leaves((args, kwargs)))):
+                return real(*args, **kwargs)
+            return _call("numpy", name, args, kwargs)
+
+        return functools.wraps(real)(call)
+
+
+def _is_traced(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor) and hasattr(value, "fake_mode")
+    return is_tensor or isinstance(value, traced_numpy.ndarray | torch.SymInt)
+
+
+def _ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if "out" in kwargs:
+        (kwargs["out"],) = kwargs["out"]
+    return _call("numpy", name, args, kwargs)
+
+
+def _function(_: Any, function: Callable[..., Any], __: Any, args: Any, kwargs: Any) -> Any:
+    return _call(function.__module__, function.__name__, args, kwargs)
+
+
+def _leaves(*_: Any, **__: Any) -> Any:
+    raise UnsupportedError("The array goes to code that tracing cannot follow.", _OUTSIDE)
+
+
+def _call(module: str, name: str, args: Any, kwargs: Any) -> Any:
+    try:
+        function = getattr(importlib.import_module(f"torch._{module}"), name)
+    except (AttributeError, ImportError):
+        raise UnsupportedError(f"{module}.{name} has no form in torch.", _OUTSIDE) from None
+    args, kwargs = tree_map(_converted, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _converted(value: Any) -> Any:
+    is_type = isinstance(value, type) and issubclass(value, np.generic)
+    if is_type or isinstance(value, np.dtype):
+        return np.dtype(value).name
+    return traced_numpy.ndarray(torch.tensor(value)) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,97 @@
+"""ONNX's random operators as arithmetic on one more input, a seed of three integers.
+
+An element's position is keyed and cubed modulo a prime, once for each of the three. So the noise
+needs no memory and no shape ahead of the call, and every runtime computes the same.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from graph_fixes import query
+from graph_fixes.build import Builder
+from graph_fixes.model import Model
+from graph_fixes.rewrite import Replacement, Rewriter, rule
+from graph_fixes.target import Target
+
+KEYS = 3
+# Cubing permutes the numbers below it, and their products fit int64.
+PRIME = 2**31 - 69
+# Moves the keys on after each draw.
+NEXT = 48271
+# A fraction keeps 23 bits, with which float32 holds the middle of each step.
+DROPPED, STEP = 2**8, 2.0**-23
+
+_DRAWS = query.RANDOM - {"Dropout"}
+
+
+def seed_noise(model: Model, name: str) -> bool:
+    """Adds the input `name` if the main graph draws anything, and says whether it does."""
+    seed = gs.Variable(name, np.dtype(np.int64), [KEYS])
+
+    @rule(*_DRAWS)
+    def seeded(node: gs.Node, edit: Rewriter) -> Replacement:
+        if not edit.is_in_main_graph or query.rank(node.outputs[0]) is None:
+            return None
+        draws = _Draws(edit, edit.memory.get(name) or edit.op("Mod", seed, PRIME))
+        result = edit.cast(_drawn(node, draws, edit), _type_of(node))
+        edit.memory[name] = draws.keys
+        return result
+
+    if has_draws := bool(seeded.run(model, Target())):
+        model.graph.inputs = [*model.graph.inputs, seed]
+    return has_draws
+
+
+def _type_of(node: gs.Node) -> np.dtype:
+    if "dtype" in node.attrs:
+        return onnx.helper.tensor_dtype_to_np_dtype(node.attrs["dtype"])
+    usual = node.inputs[0].dtype if node.inputs else np.float32
+    return np.dtype(np.int32 if node.op == "Multinomial" else usual)
+
+
+def _drawn(node: gs.Node, draws: _Draws, edit: Builder) -> gs.Tensor:
+    attrs, source = node.attrs, query.operand(node, 0)
+    if source is None:
+        sizes = [edit.vector(size) for size in attrs["shape"]]
+    else:
+        sizes = [edit.size(source, axis) for axis in range(len(node.outputs[0].shape))]
+    if node.op == "Bernoulli":
+        return edit.op("Less", draws.uniform(sizes), edit.cast(source, np.float32))
+    if node.op == "Multinomial":
+        sizes.insert(1, edit.vector(attrs.get("sample_size", 1)))
+        waits = edit.op("Log", edit.op("Neg", edit.op("Log", draws.uniform(sizes))))
+        scores = edit.op("Sub", edit.unsqueeze(edit.cast(source, np.float32), 1), waits)
+        return edit.op("ArgMax", scores, axis=2, keepdims=0)
+    if node.op.startswith("RandomUniform"):
+        low, high = attrs.get("low", 0.0), attrs.get("high", 1.0)
+        return edit.op("Add", edit.op("Mul", draws.uniform(sizes), high - low), low)
+    radius = edit.op("Sqrt", edit.op("Mul", edit.op("Log", draws.uniform(sizes)), -2.0))
+    normal = edit.op("Mul", radius, edit.op("Cos", edit.op("Mul", draws.uniform(sizes), math.tau)))
+    return edit.op("Add", edit.op("Mul", normal, attrs.get("scale", 1.0)), attrs.get("mean", 0.0))
+
+
+class _Draws:
+    def __init__(self, edit: Builder, keys: gs.Tensor) -> None:
+        self._edit, self.keys = edit, keys
+
+    def uniform(self, sizes: list[gs.Tensor]) -> gs.Tensor:
+        edit, keys = self._edit, self.keys
+        self.keys = self._reduced("Add", edit.op("Mul", keys, NEXT), 1)
+        value: gs.Tensor = edit.const(0, np.int64)
+        for size in sizes:
+            value = edit.op(
+                "Add", edit.op("Mul", edit.unsqueeze(value, -1), size), edit.arange(size)
+            )
+        for index in range(KEYS):
+            value = self._reduced("Add", value, edit.op("Gather", keys, index))
+            value = self._reduced("Mul", self._reduced("Mul", value, value), value)
+        steps = edit.cast(edit.op("Div", value, DROPPED), np.float32)
+        return edit.op("Mul", edit.op("Add", steps, 0.5), STEP)
+
+    def _reduced(self, op: str, first: gs.Tensor, second: gs.Tensor | int) -> gs.Tensor:
+        return self._edit.op("Mod", self._edit.op(op, first, second), PRIME)
