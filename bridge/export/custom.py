@@ -22,7 +22,7 @@ _CLOSE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 
 def by_overload(given: Mapping[Any, Rule] | None) -> dict[OpOverload, Rule]:
     """A key may also be all overloads of an operator, or what `torch.library.custom_op` gives."""
-    rules = {}
+    rules: dict[OpOverload, Rule] = {}
     for key, rule in (given or {}).items():
         operator = getattr(key, "_opoverload", key)
         if isinstance(operator, OpOverloadPacket):
@@ -104,7 +104,7 @@ class Comparing(TorchDispatchMode):
             )
             self.error = ExportError(
                 f"The decomposition of {func} does not compute what that operator does.",
-                "It gets the operator's arguments, and returns results of the same shapes and types.",
+                "It gets the operator's arguments, and must return the same shapes and types.",
                 [Place(lines.here(), why)],
             )
             self.error.__cause__ = error

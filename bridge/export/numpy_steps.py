@@ -24,15 +24,23 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
 @contextlib.contextmanager
 def following_numpy() -> Iterator[None]:
-    real = torch.from_numpy
+    real, make_type = torch.from_numpy, traced_numpy._dtypes.DType.__init__
 
     def from_numpy(array: Any) -> torch.Tensor:
         return array.tensor if isinstance(array, traced_numpy.ndarray) else real(array)
 
-    protocols = {"__array_ufunc__": _ufunc, "__array_function__": _function, "__array__": _leaves}
+    def make_any_type(self: Any, given: Any) -> None:
+        make_type(self, _converted(given))
+
+    protocols: Any = {
+        "__array_ufunc__": _ufunc,
+        "__array_function__": _function,
+        "__array__": _leaves,
+    }
     with (
         mock.patch.multiple(traced_numpy.ndarray, create=True, **protocols),
         mock.patch.object(torch, "from_numpy", from_numpy),
+        mock.patch.object(traced_numpy._dtypes.DType, "__init__", make_any_type),
         _Crossing(),
     ):
         yield

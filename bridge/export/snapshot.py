@@ -43,7 +43,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, model: torch.nn.Module, *, follows_code: bool = False, is_tracing: bool = False
+        self, model: object, *, follows_code: bool = False, is_tracing: bool = False
     ) -> None:
         self.holders: list[Holder] = []
         # The names that the code mentions. A method is followed once its name is among them.

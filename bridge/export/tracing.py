@@ -117,7 +117,9 @@ def trace(
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
-        flat = _FlatModel(model, lambda *both: _run(*both, call, axes, ranges, record, aids))
+        flat = _FlatModel(
+            model, lambda own, given: _run(own, given, call, axes, ranges, record, aids)
+        )
         spec = (tuple(dynamic),) if tensors else None
         try:
             record.program = torch.export.export(

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 import graph_fixes
 from bridge import shapes, trt
 from bridge.errors import FixError, UsageError, summary
-from bridge.options import Options
+from bridge.options import DEFAULT_DATA_SIZE, Options
 from bridge.report import PassRecord
 from bridge.shapes import Profile
 from graph_fixes import PASSES, Model, Pass, Target
 from graph_fixes.passes.engine import ENGINE_PASSES
-
-# The room for a size that depends on the data, where neither a shape nor the user bounds it.
-DEFAULT_DATA_SIZE = 4096
 
 
 def chosen_passes(options: Options) -> list[Pass]:

@@ -45,7 +45,8 @@ class Condition:
 
     def holds_unless_empty(self, tensor: Tensor) -> bool:
         """Whether that tensor has no elements wherever this fails."""
-        sizes = (size.node.expr for size in tensor.shape if isinstance(size, torch.SymInt))
+        shape: Any = tensor.shape
+        sizes = (size.node.expr for size in shape if isinstance(size, torch.SymInt))
         some = sympy.Dummy(integer=True, positive=True)
         return any(self.expression.xreplace({size: some}) is sympy.true for size in sizes)
 
@@ -74,7 +75,7 @@ def truth(test: Callable[[], Any]) -> bool | Condition:
     if isinstance(value, Condition):
         return value
     if isinstance(value, SYMBOLIC) and has_free_unbacked_symbols(value):
-        holds = value if isinstance(value, torch.SymBool) else value != 0
+        holds: Any = value if isinstance(value, torch.SymBool) else value != 0
         if not statically_known_true(holds) and not statically_known_true(torch.sym_not(holds)):
             flow.leave_undecided(holds.node.expr)
             return Condition(torch.scalar_tensor(holds, dtype=torch.bool), holds.node.expr, holds)

@@ -70,8 +70,9 @@ class Rewrites:
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for own in self._all():
-                code = _compiled(own) if own.test_lines or own.loop_lines else None
-                for function in own.functions if code else ():
+                if not (own.test_lines or own.loop_lines) or not (code := _compiled(own)):
+                    continue
+                for function in own.functions:
                     undo.callback(setattr, function, "__code__", function.__code__)
                     undo.callback(function.__globals__.pop, syntax.HOOKS, None)
                     function.__globals__[syntax.HOOKS], function.__code__ = hooks, code
@@ -91,7 +92,7 @@ class Rewrites:
                 tree = _source_of(site)
                 holders = gc.get_referrers(site.code) if tree else ()
                 functions = [each for each in holders if isinstance(each, FunctionType)]
-                self._known[key] = tree and _Rewrite(site.code, tree, functions)
+                self._known[key] = _Rewrite(site.code, tree, functions) if tree else None
             return self._known[key]
         return None
 
@@ -126,8 +127,8 @@ def _compiled(own: _Rewrite) -> CodeType | None:
         n for n, after in zip(outer[::-1], ["", *outer[::-1]], strict=False) if "<" not in n + after
     )
     free = [name for name in code.co_freevars if name != "__class__"]
-    text = f"def outer({', '.join(free)}):\n {'' if title in free else f'global {title}'}\n class {title}: pass"
-    module: Any = ast.parse(text)
+    scope = "" if title in free else f"global {title}"
+    module: Any = ast.parse(f"def outer({', '.join(free)}):\n {scope}\n class {title}: pass")
     statement = tree if isinstance(tree, ast.stmt) else ast.copy_location(ast.Expr(tree), tree)
     module.body[0].body[-1].body = [statement]
     made = compile(module, code.co_filename, "exec", dont_inherit=True)

@@ -34,10 +34,9 @@ def _differing_axes(first: Tensor, second: Tensor) -> list[int]:
 
 
 def as_tensor(number: Any) -> Tensor:
-    if isinstance(number, bool | torch.SymBool):
-        return torch.scalar_tensor(number, dtype=torch.bool)
-    is_whole = isinstance(number, int | torch.SymInt)
-    return torch.scalar_tensor(number, dtype=torch.int64 if is_whole else torch.float32)
+    is_truth = isinstance(number, bool | torch.SymBool)
+    kind = torch.int64 if isinstance(number, int | torch.SymInt) else torch.float32
+    return torch.scalar_tensor(number, dtype=torch.bool if is_truth else kind)
 
 
 def as_number(tensor: Tensor) -> Any:

@@ -52,7 +52,9 @@ class Loop:
     `names` are those that the body assigns; it reads none of `fresh` before it has.
     """
 
-    def __init__(self, iterable: Iterable[Any], names: Collection[str], fresh: Collection[str]):
+    def __init__(
+        self, iterable: Iterable[Any], names: Collection[str], fresh: Collection[str]
+    ) -> None:
         self._flow, self._names, self._fresh = CURRENT.get(), names, fresh
         self._iterable, self._steps = iterable, steps_of(iterable) if self._flow else None
         self._taken, self._is_whole = 0, False
@@ -154,11 +156,12 @@ class Loop:
                 finals[key] = result if isinstance(each.first, Tensor) else as_number(result)
         for place in self._forms:
             self._put(place, finals, variables)
+        self._extend_lists(later, results[len(news) :])
+
+    def _extend_lists(self, later: Changes, collected: Sequence[Tensor]) -> None:
         for key, (entries, _) in self._first.appended.items():
             entries[:] = self._before[key]
-        for (key, (entries, added)), rows in zip(
-            later.appended.items(), results[len(news) :], strict=True
-        ):
+        for (key, (entries, added)), rows in zip(later.appended.items(), collected, strict=True):
             earlier = self._first.appended.get(key, (None, []))[1]
             start = len(entries) - len(earlier or added)
             if len(earlier) == len(added) and _is_like(rows[0, 0], earlier[0]):

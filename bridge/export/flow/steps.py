@@ -86,9 +86,7 @@ def with_windows(x: Tensor, index: Any, loops: Sequence[tuple[Any, Any]]) -> Any
     width = window.stop - (window.start or 0)
     is_alone = len(moving) == 1 and not any(isinstance(e, Tensor | list) for e in entries)
     if is_alone and window.step in (None, 1) and not has_free_unbacked_symbols(width):
-        named = [entry for entry in entries if entry is not None]
-        axis = next(number for number, entry in enumerate(named) if entry is window)
-        axis -= len(named) * any(entry is ... for entry in named[:axis])
+        axis = _axis(entries, place)
         starts = _ends(window.start, loops)
         if all(start >= 0 and start + width <= x.shape[axis] for start in starts):
             entries[place] = torch.arange(width, device=x.device) + window.start
@@ -97,6 +95,30 @@ def with_windows(x: Tensor, index: Any, loops: Sequence[tuple[Any, Any]]) -> Any
         "This slice is not equally long at every step of the loop.",
         "pad the tensor so that it is, or keep it whole and mask it.",
     )
+
+
+def with_rows_selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """For `x[:, t] = ...`, where torch takes no step and no count as an index."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    for place in reversed(range(len(entries))):
+        if isinstance(entry := entries[place], torch.SymInt) and has_free_unbacked_symbols(entry):
+            x = x.select(_axis(entries, place), entry)
+            del entries[place]
+            index = tuple(entries)
+    return x, index
+
+
+def _axis(entries: Sequence[Any], place: int) -> int:
+    """The one that an entry of an index is for."""
+
+    def width(entry: Any) -> int:
+        if isinstance(entry, Tensor) and entry.dtype == torch.bool:
+            return entry.dim()
+        return int(entry is not None and not isinstance(entry, bool))
+
+    if any(entry is ... for entry in entries[:place]):
+        return -sum(map(width, entries[place:]))
+    return sum(map(width, entries[:place]))
 
 
 def _rate(number: Any, step: Any) -> int:

@@ -26,7 +26,7 @@ CURRENT: contextvars.ContextVar[Flow | None] = contextvars.ContextVar("flow", de
 FAILED = "the checks"
 
 _ASSERTS = frozenset({"_assert", "_assert_async"})
-_COMPARISONS = {"equal": torch.eq, "allclose": torch.isclose}
+_COMPARISONS: dict[str, Any] = {"equal": torch.eq, "allclose": torch.isclose}
 _INDEXING = frozenset(
     "__getitem__ __setitem__ gather index_add index_copy index_fill index_put index_select "
     "one_hot scatter scatter_add scatter_reduce take take_along_dim embedding".split()
@@ -103,6 +103,8 @@ class Flow(TorchFunctionMode):
         if self.loops and name in ("__getitem__", "__setitem__"):
             index = steps.with_windows(args[0], args[1], self.loops)
             is_window, args = index is not args[1], (args[0], index, *args[2:])
+        if name == "__setitem__":
+            args = (*steps.with_rows_selected(args[0], args[1]), args[2])
         for target in _written(name, args, kwargs) if self.regions else ():
             if name not in _AUGMENTED and any(target is window for window in self._windows):
                 parts.Lost("This writes into a slice at a loop's step.", "assign to it.").refuse()

@@ -84,5 +84,15 @@ def all_of(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return (x != 0).to(_truth_type(x)) if dim in ([], ()) else NotImplemented
 
 
+@RULES.decomposes(aten._is_all_true.default)
+def is_all_true(x: Tensor) -> Tensor:
+    return ~(~x).any()
+
+
+@RULES.decomposes(aten._is_any_true.default)
+def is_any_true(x: Tensor) -> Tensor:
+    return x.any()
+
+
 def _truth_type(x: Tensor) -> torch.dtype:
     return torch.uint8 if x.dtype == torch.uint8 else torch.bool

@@ -51,7 +51,7 @@ class Draws(TorchFunctionMode):
     def bits(self, shape: Sequence[Any], device: Any = None) -> Tensor:
         if self._has_generator or torch.initial_seed() != _UNSEEDED:
             raise UnsupportedError(
-                "The model seeds or chooses the generator of this draw, which no engine can repeat.",
+                "The model seeds or chooses this draw's generator, which no engine can repeat.",
                 "draw with no generator and call engine.seed, or draw once into a buffer.",
             )
         keys = self._carried[_KEYS]

@@ -181,9 +181,10 @@ def _dims(
 ) -> Iterator[Dim]:
     """A number; a size that must stay the same from call to call; or a size of its own."""
     for axis, length in enumerate(seen[0][1]):
+        known: list[Dim] = [length, *tied]
         fitting = (
             dim
-            for dim in (length, *tied)
+            for dim in known
             if all(shapes.evaluate(dim, sizes) == shape[axis] for sizes, shape in seen)
         )
         yield next(fitting, f"{name}_{axis}")

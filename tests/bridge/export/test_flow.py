@@ -35,7 +35,7 @@ def by_group(x):
         total = total + rows.max()
         filled += 1
     joined = torch.cat(found) if found else x.new_zeros(0, 3)
-    return means, joined, total / max(filled, 1)
+    return means + total / max(filled, 1), joined
 
 
 def masked_update(x):
