@@ -6,6 +6,7 @@ needs no memory and no shape ahead of the call, and every runtime computes the s
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
@@ -21,8 +22,9 @@ from graph_fixes.target import Target
 KEYS = 3
 # Cubing permutes the numbers below it, and their products fit int64.
 PRIME = 2**31 - 69
-# Moves the keys on after each draw.
-NEXT = 48271
+# The keys of draw n are the seed plus n times these. Were each made from the one before, the time
+# that TensorRT's builder takes would grow exponentially with the number of draws.
+STRIDES = (1_327_217_885, 889_516_851, 1_572_067_139)
 # A fraction keeps 23 bits, with which float32 holds the middle of each step.
 DROPPED, STEP = 2**8, 2.0**-23
 
@@ -32,15 +34,13 @@ _DRAWS = query.RANDOM - {"Dropout"}
 def seed_noise(model: Model, name: str) -> bool:
     """Adds the input `name` if the main graph draws anything, and says whether it does."""
     seed = gs.Variable(name, np.dtype(np.int64), [KEYS])
+    numbers = itertools.count()
 
     @rule(*_DRAWS)
     def seeded(node: gs.Node, edit: Rewriter) -> Replacement:
         if not edit.is_in_main_graph or query.rank(node.outputs[0]) is None:
             return None
-        draws = _Draws(edit, edit.memory.get(name) or edit.op("Mod", seed, PRIME))
-        result = edit.cast(_drawn(node, draws, edit), _type_of(node))
-        edit.memory[name] = draws.keys
-        return result
+        return edit.cast(_drawn(node, _Draw(edit, seed, next(numbers)), edit), _type_of(node))
 
     if has_draws := bool(seeded.run(model, Target())):
         model.graph.inputs = [*model.graph.inputs, seed]
@@ -54,7 +54,7 @@ def _type_of(node: gs.Node) -> np.dtype:
     return np.dtype(np.int32 if node.op == "Multinomial" else usual)
 
 
-def _drawn(node: gs.Node, draws: _Draws, edit: Builder) -> gs.Tensor:
+def _drawn(node: gs.Node, draws: _Draw, edit: Builder) -> gs.Tensor:
     attrs, source = node.attrs, query.operand(node, 0)
     if source is None:
         sizes = [edit.vector(size) for size in attrs["shape"]]
@@ -70,28 +70,30 @@ def _drawn(node: gs.Node, draws: _Draws, edit: Builder) -> gs.Tensor:
     if node.op.startswith("RandomUniform"):
         low, high = attrs.get("low", 0.0), attrs.get("high", 1.0)
         return edit.op("Add", edit.op("Mul", draws.uniform(sizes), high - low), low)
-    radius = edit.op("Sqrt", edit.op("Mul", edit.op("Log", draws.uniform(sizes)), -2.0))
-    normal = edit.op("Mul", radius, edit.op("Cos", edit.op("Mul", draws.uniform(sizes), math.tau)))
+    pair = draws.uniform([edit.vector(2), *sizes])
+    first, second = (edit.op("Gather", pair, index) for index in range(2))
+    radius = edit.op("Sqrt", edit.op("Mul", edit.op("Log", first), -2.0))
+    normal = edit.op("Mul", radius, edit.op("Cos", edit.op("Mul", second, math.tau)))
     return edit.op("Add", edit.op("Mul", normal, attrs.get("scale", 1.0)), attrs.get("mean", 0.0))
 
 
-class _Draws:
-    def __init__(self, edit: Builder, keys: gs.Tensor) -> None:
-        self._edit, self.keys = edit, keys
+class _Draw:
+    def __init__(self, edit: Builder, seed: gs.Tensor, number: int) -> None:
+        offsets = edit.const(np.array(STRIDES, np.int64) * number, np.int64)
+        self._edit, self._keys = edit, edit.op("Add", edit.op("Mod", seed, PRIME), offsets)
 
     def uniform(self, sizes: list[gs.Tensor]) -> gs.Tensor:
-        edit, keys = self._edit, self.keys
-        self.keys = self._reduced("Add", edit.op("Mul", keys, NEXT), 1)
+        edit = self._edit
         value: gs.Tensor = edit.const(0, np.int64)
         for size in sizes:
-            value = edit.op(
-                "Add", edit.op("Mul", edit.unsqueeze(value, -1), size), edit.arange(size)
-            )
+            rows = edit.op("Mul", edit.unsqueeze(value, -1), size)
+            value = edit.op("Add", rows, edit.arange(size))
         for index in range(KEYS):
-            value = self._reduced("Add", value, edit.op("Gather", keys, index))
-            value = self._reduced("Mul", self._reduced("Mul", value, value), value)
-        steps = edit.cast(edit.op("Div", value, DROPPED), np.float32)
+            value = self._reduced(edit.op("Add", value, edit.op("Gather", self._keys, index)))
+            value = edit.op("Mul", self._reduced(edit.op("Mul", value, value)), value)
+        steps = edit.cast(edit.op("Div", self._reduced(value), DROPPED), np.float32)
         return edit.op("Mul", edit.op("Add", steps, 0.5), STEP)
 
-    def _reduced(self, op: str, first: gs.Tensor, second: gs.Tensor | int) -> gs.Tensor:
-        return self._edit.op("Mod", self._edit.op(op, first, second), PRIME)
+    def _reduced(self, value: gs.Tensor) -> gs.Tensor:
+        """Nothing here is negative, and TensorRT spends twice the layers on a Mod that may be."""
+        return self._edit.op("Mod", value, PRIME, fmod=1)

@@ -18,7 +18,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bridge.export.flow import parts
-from bridge.export.numpy_steps import TracedNumPy
+from bridge.export.numpy_steps import TracedArray, TracedNumPy
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 
@@ -41,7 +41,8 @@ def _stand_in(builtin: type, symbolic: Callable[[Any], Any]) -> type:
 def _length(value: Any) -> Any:
     if parts.has_parts(value):
         return parts.length(value)
-    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
+    is_array = isinstance(value, torch.Tensor | TracedArray) and value.ndim
+    return value.shape[0] if is_array else len(value)
 
 
 def _extreme(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,8 +19,9 @@ from bridge.export.exported import Exported, Request
 from bridge.export.profiles import example_sizes, read_profiles
 from bridge.nesting import Tree
 from bridge.runtime import OnnxRuntimeBackend, arrays
+from bridge.runtime.stream import new_seed
 from bridge.signature import Input, Output, Signature
-from graph_fixes import Model, floats, query
+from graph_fixes import Model, floats, noise, query
 from graph_fixes.files import size_name
 from graph_fixes.infer import infer
 from graph_fixes.reading import UnreadableModel
@@ -45,6 +48,14 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     sizes = None if example is None else example_sizes(axes, [array.shape for array in example])
     profiles = read_profiles(request.profiles, axes, sizes)
 
+    notes, seed = [], _free_name("seed", model)
+    if request.options.noise and noise.seed_noise(model, seed):
+        input_names.append(seed)
+        axes.dims[seed] = [noise.KEYS]
+        notes.append(boundary.NOISE_NOTE)
+    # The reference must draw the same numbers.
+    seeded = graph_fixes.clone(model) if seed in input_names else None
+
     own_types = [
         [tensor.dtype.name for tensor in tensors] for tensors in (graph.inputs, graph.outputs)
     ]
@@ -55,15 +66,26 @@ def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     )
     boundary.make_bindable(model)
     signature = _signature(model, axes, arguments, own_types)
-    notes = [boundary.FLOAT64_NOTE] if np.dtype(np.float64) in floats.float_types(model) else []
+    notes += [boundary.FLOAT64_NOTE] if np.dtype(np.float64) in floats.float_types(model) else []
     if example is None:
-        example = random_example(signature.inputs, profiles[0].opt)
+        example = random_example(signature.inputs[: len(arguments)], profiles[0].opt)
         notes.append(NO_EXAMPLE)
+    if seeded:
+        signature = replace(signature, seed=seed)
+        example.append(new_seed(np.random.default_rng(0)))
     name = source.name if isinstance(source, Path) else graph.name
-    reference = _OriginalGraph(source, original, query.BFLOAT16 in floats.float_types(model))
+    has_bfloat16 = query.BFLOAT16 in floats.float_types(model)
+    reference = _OriginalGraph(seeded or source, original, has_bfloat16)
     return Exported(
         name, model, signature, profiles, example, reference, "the original ONNX graph", notes=notes
     )
+
+
+def _free_name(name: str, model: Model) -> str:
+    taken = {name for graph in model.graphs() for name in graph.tensors()}
+    while name in taken:
+        name += "_"
+    return name
 
 
 def load(source: Path | onnx.ModelProto) -> Model:
@@ -188,7 +210,7 @@ def random_example(inputs: Sequence[Input], sizes: shapes.Sizes, seed: int = 0) 
 
 class _OriginalGraph:
     def __init__(
-        self, source: Path | onnx.ModelProto, signature: Signature, has_bfloat16: bool
+        self, source: Path | onnx.ModelProto | Model, signature: Signature, has_bfloat16: bool
     ) -> None:
         self._source = source
         self._signature = signature
@@ -205,6 +227,7 @@ class _OriginalGraph:
     def _open(self) -> OnnxRuntimeBackend:
         if not isinstance(self._source, Path):
             self._workspace = cache.Workspace()
-            onnx.save(self._source, self._workspace.path / "original.onnx")
+            save: Any = graph_fixes.save if isinstance(self._source, Model) else onnx.save
+            save(self._source, self._workspace.path / "original.onnx")
             self._source = self._workspace.path / "original.onnx"
         return OnnxRuntimeBackend(self._source, self._signature, has_bfloat16=self._has_bfloat16)

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from bridge.export.operators.rules import UnsupportedError
 
+TracedArray = traced_numpy.ndarray
+
 _OUTSIDE = "do the same with torch's operators, or outside the model."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
@@ -27,7 +29,7 @@ def following_numpy() -> Iterator[None]:
     real, make_type = torch.from_numpy, traced_numpy._dtypes.DType.__init__
 
     def from_numpy(array: Any) -> torch.Tensor:
-        return array.tensor if isinstance(array, traced_numpy.ndarray) else real(array)
+        return array.tensor if isinstance(array, TracedArray) else real(array)
 
     def make_any_type(self: Any, given: Any) -> None:
         make_type(self, _converted(given))
@@ -38,7 +40,7 @@ def following_numpy() -> Iterator[None]:
         "__array__": _leaves,
     }
     with (
-        mock.patch.multiple(traced_numpy.ndarray, create=True, **protocols),
+        mock.patch.multiple(TracedArray, create=True, **protocols),
         mock.patch.object(torch, "from_numpy", from_numpy),
         mock.patch.object(traced_numpy._dtypes.DType, "__init__", make_any_type),
         _Crossing(),
@@ -50,8 +52,8 @@ class _Crossing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.numpy and hasattr(args[0], "fake_mode"):
-            return traced_numpy.ndarray(args[0])
-        if func in _FROM_DATA and args and isinstance(args[0], traced_numpy.ndarray):
+            return TracedArray(args[0])
+        if func in _FROM_DATA and args and isinstance(args[0], TracedArray):
             settings = {name: kwargs[name] for name in ("dtype", "device") if name in kwargs}
             return args[0].tensor.to(*args[1:2], **settings, copy=func is torch.tensor)
         return func(*args, **kwargs)
@@ -75,7 +77,7 @@ class TracedNumPy(types.ModuleType):
 
 def _is_traced(value: Any) -> bool:
     is_tensor = isinstance(value, torch.Tensor) and hasattr(value, "fake_mode")
-    return is_tensor or isinstance(value, traced_numpy.ndarray | torch.SymInt)
+    return is_tensor or isinstance(value, TracedArray | torch.SymInt)
 
 
 def _ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +101,9 @@ def _call(module: str, name: str, args: Any, kwargs: Any) -> Any:
     except (AttributeError, ImportError):
         raise UnsupportedError(f"{module}.{name} has no form in torch.", _OUTSIDE) from None
     args, kwargs = tree_map(_converted, (args, kwargs))
+    if name == "arange" and all(isinstance(bound, int | torch.SymInt) for bound in args):
+        # torch's would make tensors of the bounds, and so freeze a size.
+        return traced_numpy.asarray(torch.arange(*args), **kwargs)
     return function(*args, **kwargs)
 
 
@@ -106,4 +111,4 @@ def _converted(value: Any) -> Any:
     is_type = isinstance(value, type) and issubclass(value, np.generic)
     if is_type or isinstance(value, np.dtype):
         return np.dtype(value).name
-    return traced_numpy.ndarray(torch.tensor(value)) if isinstance(value, np.ndarray) else value
+    return TracedArray(torch.tensor(value)) if isinstance(value, np.ndarray) else value

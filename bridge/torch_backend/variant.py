@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +78,8 @@ class Variant:
                 make_inputs=make_inputs if settings.make_inputs else None,
                 precision=settings.precision,
                 output_dir=settings.next_folder(),
-                options=settings.options,
+                # Random operators stay with PyTorch, whose generator the caller seeds.
+                options=dataclasses.replace(settings.options, noise=False),
             )
         except BridgeError as error:
             raise ConversionFailed(error, model.unfinished) from None

@@ -219,7 +219,7 @@ def _is_like(value: Any, other: Any) -> bool:
 
 
 def _step_rows(added: Sequence[Any]) -> Tensor:
-    if not all(isinstance(entry, Tensor) for entry in added) or has_free_unbacked_symbols(added):
+    if not all(_is_like(e, added[0]) and not has_free_unbacked_symbols(e.shape) for e in added):
         raise UnsupportedError(
             "The loop appends what is not a tensor of one shape at every step.",
             "append tensors of one shape, each kind to a list of its own.",

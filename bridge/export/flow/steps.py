@@ -98,10 +98,10 @@ def with_windows(x: Tensor, index: Any, loops: Sequence[tuple[Any, Any]]) -> Any
 
 
 def with_rows_selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """For `x[:, t] = ...`, where torch takes no step and no count as an index."""
+    """For `x[:, t] = ...`, where torch would freeze a size and refuse a step."""
     entries = list(index) if isinstance(index, tuple) else [index]
     for place in reversed(range(len(entries))):
-        if isinstance(entry := entries[place], torch.SymInt) and has_free_unbacked_symbols(entry):
+        if isinstance(entry := entries[place], torch.SymInt):
             x = x.select(_axis(entries, place), entry)
             del entries[place]
             index = tuple(entries)

@@ -127,10 +127,10 @@ def as_strided_scatter(
 
 @RULES.decomposes(aten.copy.default)
 def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """The translation does not broadcast."""
+    """The translation does not broadcast. And it reads `x`, which may be a loop's own."""
     sizes = zip(x.shape, source.shape, strict=False)
     if x.dim() == source.dim() and all(statically_known_true(a == b) for a, b in sizes):
-        return NotImplemented
+        return source.to(x.device, x.dtype, copy=True)
     return source.to(x.device, x.dtype).expand(x.shape)
 
 

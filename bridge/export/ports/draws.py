@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from bridge.export.operators.rules import UnsupportedError
 from graph_fixes import noise
 
-_KEYS = "the seed"
+_COUNT = "the number of draws"
 # No model seeds torch with this, so any other shows that it has done so.
 _UNSEEDED = 0x5EED_0B21_D6E5
 _SETTINGS = ("dtype", "device")
@@ -22,12 +22,13 @@ _IGNORED = ("layout", "memory_format", "pin_memory", "requires_grad")
 
 
 class Draws(TorchFunctionMode):
-    """Each draw moves the seed on. It lies in `carried`, which branches and loops take along."""
+    """The draws are counted in `carried`, which branches and loops take along."""
 
     def __init__(self, seed: Tensor, carried: dict[str, Tensor] | None) -> None:
         super().__init__()
         self._carried = {} if carried is None else carried
-        self._carried[_KEYS] = seed % noise.PRIME
+        self._carried[_COUNT] = torch.zeros((), dtype=torch.int64, device=seed.device)
+        self._keys = (seed % noise.PRIME).unbind()
         self._has_generator = False
 
     @contextlib.contextmanager
@@ -54,22 +55,22 @@ class Draws(TorchFunctionMode):
                 "The model seeds or chooses this draw's generator, which no engine can repeat.",
                 "draw with no generator and call engine.seed, or draw once into a buffer.",
             )
-        keys = self._carried[_KEYS]
-        self._carried[_KEYS] = (keys * noise.NEXT + 1) % noise.PRIME
-        value = keys.new_zeros(())
+        count = self._carried[_COUNT]
+        self._carried[_COUNT] = count + 1
+        value = torch.zeros((), dtype=torch.int64, device=count.device)
         for size in shape:
-            value = value[..., None] * size + torch.arange(size, device=keys.device)
-        for key in keys.unbind():
-            value = (value + key) % noise.PRIME
-            value = value * value % noise.PRIME * value % noise.PRIME
-        return value.to(device or torch.get_default_device())
+            value = value[..., None] * size + torch.arange(size, device=count.device)
+        for key, stride in zip(self._keys, noise.STRIDES, strict=True):
+            value = (value + (key + count * stride)).fmod(noise.PRIME)
+            value = (value * value).fmod(noise.PRIME) * value
+        return value.fmod(noise.PRIME).to(device or torch.get_default_device())
 
     def uniform(self, shape: Sequence[Any], device: Any = None) -> Tensor:
         return ((self.bits(shape, device) // noise.DROPPED).float() + 0.5) * noise.STEP
 
     def normal(self, shape: Sequence[Any], device: Any = None) -> Tensor:
-        radius = (-2 * self.uniform(shape, device).log()).sqrt()
-        return radius * (2 * math.pi * self.uniform(shape, device)).cos()
+        first, second = self.uniform([2, *shape], device).unbind()
+        return (-2 * first.log()).sqrt() * (2 * math.pi * second).cos()
 
     def exponential(self, shape: Sequence[Any], device: Any = None) -> Tensor:
         return -self.uniform(shape, device).log()
@@ -113,7 +114,8 @@ def _randint(
     *bounds, shape = (*args, *(named[key] for key in ("low", "high", "size") if key in named))
     low, high = (0, *bounds)[-2:]
     # Two draws, since one has 31 bits and a remainder of it would be uneven.
-    wide = draws.bits(shape, device) * noise.PRIME + draws.bits(shape, device)
+    upper, lower = draws.bits([2, *shape], device).unbind()
+    wide = upper * noise.PRIME + lower
     return (low + wide % (high - low)).to(dtype or torch.int64)
 
 

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,6 +139,33 @@ def test_noise_is_fresh_repeatable_and_rightly_distributed():
     for name, pair in shares.items():
         torch.testing.assert_close(*pair, rtol=0, atol=0.012, msg=name)
     assert (first["pair"][:, 0] != first["pair"][:, 1]).all() and (first["pair"] != 1).all()
+
+
+FILE = """<ir_version: 10, opset_import: ["": 20]>
+noisy (float[n, 2] seed, float[1, 3] logits) => (float[n, 2] a, float[n, 2] b, float[n, 2] c,
+                                                 int32[1, 20000] d, float[20000] e) {
+    a = RandomNormalLike<mean=1.0, scale=2.0>(seed)
+    b = RandomUniformLike<low=-1.0, high=3.0>(seed)
+    c = Bernoulli(seed)
+    d = Multinomial<sample_size=20000>(logits)
+    e = RandomNormal<shape=[20000]>()
+}"""
+
+
+def test_a_files_random_operators_are_seeded_too():
+    chances, n = np.float32([[0.1, 0.6, 0.3]]), 20_000
+    engine = convert(onnx.parser.parse_model(FILE), profiles={"n": (1, 8, n)})
+    assert engine.report.passed("graph")
+    inputs = np.full((n, 2), 0.25, np.float32), np.log(chances)
+    engine.seed(1)
+    (a, b, c, d, e), second = engine(*inputs), engine(*inputs)
+    engine.seed(1)
+    np.testing.assert_array_equal(engine(*inputs)[0], a)
+    found = [a.mean(), a.std(), b.min(), b.mean(), b.max(), c.mean(), e.mean(), e.std()]
+    np.testing.assert_allclose(found, [1, 2, -1, 1, 3, 0.25, 0, 1], atol=0.03)
+    np.testing.assert_allclose(np.bincount(d[0]) / n, chances[0], atol=0.012)
+    together = np.corrcoef([*a.T, *b.T, c[:, 0], e, second[4]])
+    np.testing.assert_allclose(together, np.eye(7), atol=0.03)
 
 
 def test_a_model_that_seeds_itself_is_refused():
