@@ -30,6 +30,7 @@ from bridge.export.interceptions import INTERCEPTIONS
 from bridge.export.numpy_steps import following_numpy
 from bridge.export.operators.rules import Rule
 from bridge.export.scope import borrowed
+from bridge.export.size_tensors import SizeTensors, whole_buffers
 from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
 from bridge.runtime import arrays
@@ -44,6 +45,8 @@ MODEL_ATTRIBUTE = "model"
 class Trace:
     # The result of an earlier trace, at other sizes.
     like: Tree | None = None
+    # The values of the buffers that hold one integer.
+    buffers: Mapping[str, int] = field(default_factory=dict)
     program: torch.export.ExportedProgram = field(init=False)
     result: Tree = field(init=False)
     # Output name -> the type that the model returns it in.
@@ -113,7 +116,7 @@ def trace(
                 if low < high
             }
         )
-    record = Trace(like)
+    record = Trace(like, whole_buffers(model))
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
@@ -176,6 +179,7 @@ def _run(
         watching(model, record.sightings),
         _Tracing(),
         flow.running(),
+        SizeTensors(model, record.buffers, list(itertools.chain(*record.input_shapes))),
         call.ports.supplied(model, tensors, flow.carried) as new_state,
         substituting(aids.decompositions),
         following_numpy() if aids.follows_numpy else contextlib.nullcontext(),
