@@ -22,6 +22,7 @@ from bridge.export.profiles import example_sizes, read_profiles
 from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
+from bridge.export.slice_ends import clamping_slices
 from bridge.export.translate import DrawsError
 from bridge.export.trial import eager_error
 from bridge.export.unseen.state import TensorStateError
@@ -40,8 +41,9 @@ def from_torch(given: Any, request: Request) -> Exported:
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     _require_right_decompositions(module, call, request)
     source = Source(module, call, axes, read_profiles(request.profiles, axes, sizes))
-    while not isinstance(found := _attempt(source, request), Exported):
-        source = found
+    with clamping_slices():
+        while not isinstance(found := _attempt(source, request), Exported):
+            source = found
     return replace(found, name=name, notes=[*found.notes, *_training_notes(given)])
 
 
