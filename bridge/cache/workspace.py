@@ -31,7 +31,8 @@ class Workspace:
     """
 
     def __init__(self) -> None:
-        parent = root() / "work"
+        # Not "work", which a process of the first release would clear while we use it.
+        parent = root() / "workspaces"
         try:
             parent.mkdir(parents=True, exist_ok=True)
             # The mark and its lock lie one level up, so that `path` may be replaced as a whole.

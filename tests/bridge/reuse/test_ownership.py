@@ -30,8 +30,8 @@ def old_notes(folder):
 def test_only_the_work_of_a_killed_process_is_cleared(root):
     script = "import os, bridge.cache as c; kept = c.Workspace(); print(kept.path); os._exit(0)"
     left = subprocess.check_output([sys.executable, "-u", "-c", script], text=True).strip()
-    copy = shutil.copytree(os.path.dirname(left), root / "work" / "copy")
-    notes, live = old_notes(root / "work" / "thesis"), cache.Workspace()
+    copy = shutil.copytree(os.path.dirname(left), root / "workspaces" / "copy")
+    notes, live = old_notes(root / "workspaces" / "thesis"), cache.Workspace()
     with cache.Workspace():
         assert not os.path.exists(os.path.dirname(left))
     assert notes.exists() and live.path.exists() and (copy / "files").exists()
