@@ -61,5 +61,6 @@ def convert_case(case, **settings):
         case.model, example, dynamic_shapes=case.axes, profiles=case.ranges, **settings
     )
     failed = [str(each) for each in engine.report.buckets if "failed" in each.why]
-    assert failed + [note for note in engine.report.notes if "The bucket" in note] == []
+    failed += [note for note in engine.report.notes if "The bucket" in note]
+    assert not failed, failed
     return engine

@@ -24,6 +24,8 @@ class StoredWeight:
     dtype: str
     # Its axes, in the order in which they lie on the GPU.
     order: tuple[int, ...]
+    # Zeros that follow each row there.
+    spare: int = 0
 
 
 @dataclass(frozen=True)

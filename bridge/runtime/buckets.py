@@ -59,7 +59,9 @@ def _uploaded(folder: Path, weight: StoredWeight, gpu: cuda.Device) -> cuda.Buff
     # As plain integers, which NumPy transposes fastest.
     bits = f"u{arrays.numpy_dtype(weight.dtype).itemsize}"
     stored = np.memmap(folder / weight.file, bits, "r", weight.offset, weight.shape)
-    values = np.ascontiguousarray(stored.transpose(weight.order))
+    ordered = stored.transpose(weight.order)
+    values = np.zeros((*ordered.shape[:-1], ordered.shape[-1] + weight.spare), bits)
+    values[..., : ordered.shape[-1]] = ordered
     buffer = cuda.Buffer(gpu, values.nbytes)
     cuda.check(driver.cuMemcpyHtoD(buffer.pointer, values.ctypes.data, values.nbytes))
     # The copy may still be under way, and our streams do not wait for the default one.

@@ -67,6 +67,19 @@ def test_buckets_share_the_graphs_weights():
     ]
 
 
+@pytest.mark.gpu
+def test_a_very_large_weight_of_odd_width_is_read_where_it_lies(tmp_path):
+    model = nn.Linear(1024, 16387)
+    settings = {"dynamic_shapes": ({0: "batch"},), "profiles": {"batch": (1, 2, 3)}}
+    settings |= {"options": {"buckets": {"batch": [1]}}, "output_dir": tmp_path}
+    engine = convert(model, (torch.randn(2, 1024),), precision="fp16", **settings)
+
+    scratch = [slot.plan.scratch_size for slot in engine.on_gpu.buckets.calls.slots]
+    assert len(scratch) == 2 and max(scratch) < model.weight.numel()
+    for batch in (1, 2, 3):
+        assert_matches(engine, model, torch.randn(batch, 1024))
+
+
 def test_a_rebuild_keeps_the_buckets_or_takes_others(tmp_path):
     folder = shutil.copytree(encoder()[1], tmp_path / "bundle")
     shutil.rmtree(folder / "buckets")

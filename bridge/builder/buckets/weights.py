@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 import onnx_ir as ir
 
+from bridge.builder.buckets.wide_weights import read_in_place
 from bridge.runtime.bucket_files import StoredWeight
 from graph_fixes import Model, query
 from graph_fixes.products import PRODUCTS
@@ -69,6 +70,7 @@ def weights_as_inputs(model: Model, graph_file: Path) -> WeightInputs:
                 node.attrs["transB"] = 0
     model.graph.inputs = [*model.graph.inputs, *made.values()]
     model.remove_dead_nodes()
+    read_in_place(model, found.stored)
     return found
 
 

@@ -25,6 +25,7 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 _MOST_ROWS = 1024
 # Shorter sums lose little.
 _LEAST_DEPTH = 128
+WIDE_SUM = "wide_sum"
 
 
 @rule(*PRODUCTS)
@@ -39,4 +40,5 @@ def wide_sums(node: gs.Node, edit: Rewriter) -> Replacement:
     if math.prod(rows.shape[:-1]) > _MOST_ROWS or rows.shape[-1] < _LEAST_DEPTH:
         return None
     wide = (edit.cast(tensor, np.float32) for tensor in (rows, weight))
-    return with_bias(edit.cast(edit.op(node.op, *wide, **node.attrs), np.float16), node, edit)
+    product = edit.tagged(edit.op(node.op, *wide, **node.attrs), WIDE_SUM)
+    return with_bias(edit.cast(product, np.float16), node, edit)
