@@ -1,12 +1,17 @@
 """Helpers for tests that convert PyTorch models."""
 
+import contextlib
 import inspect
 
 import torch
 from torch.utils import _pytree as pytree
 
 import bridge
-from bridge.runtime import cuda
+from bridge.export import Request, export
+from bridge.fix import chosen_passes, fix
+from bridge.report import Report
+from bridge.runtime import Engine, cuda
+from bridge.verify.graph_runner import backend_of
 
 HAS_GPU = cuda.device_count() > 0
 # The engine where there is a GPU, and else its graph on onnxruntime. A plan is built either way.
@@ -31,6 +36,21 @@ def convert(model, args=(), kwargs=None, *, options=None, **settings):
     defaults = {"backend": BACKEND, "cache": False, "buckets": False}
     chosen = bridge.Options(**{**defaults, **(options or {})})
     return bridge.export_and_build(model, args, kwargs, options=chosen, **settings)
+
+
+@contextlib.contextmanager
+def runnable(model, args=(), *, options=None, **settings):
+    """As `convert`. With no GPU it spares the time for a plan that could not be run."""
+    if HAS_GPU:
+        yield convert(model, args, options=options, **settings)
+        return
+    model = Lambda(model) if inspect.isfunction(model) else model
+    chosen = bridge.Options(**(options or {}))
+    exported = export(model, Request(args, options=chosen, **settings))
+    fixed = fix(exported, chosen_passes(chosen), chosen)
+    with backend_of(fixed.model, fixed.signature) as backend:
+        signature, state = fixed.signature, exported.initial_state
+        yield Engine(signature, exported.profiles, backend, Report(""), None, state)
 
 
 def moved(value, device=DEVICE):

@@ -76,7 +76,9 @@ def example_error(error: Exception, model: torch.nn.Module) -> ExportError:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
+    seen = set()  # An error may be among its own causes.
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__
 

@@ -53,7 +53,7 @@ def _attempt(source: Source, request: Request) -> Exported | Source:
         exported = _exported(source, request)
     except DrawsError as error:
         if source.call.ports.seed or not request.options.noise:
-            raise ExportError(error.cause, error.advice, error.places) from None
+            raise ExportError(error.cause, error.advice, error.places) from error.__cause__
         return source.seeded()
     except TensorStateError as error:
         most = request.options.max_data_size or DEFAULT_DATA_SIZE

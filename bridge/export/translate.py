@@ -94,14 +94,14 @@ def _decomposed(
 
 def _translated(program: torch.export.ExportedProgram, opset: int, refused: Refused) -> ir.Model:
     places = list(refusals.untranslatable(program.graph_module, registry(opset), refused))
-    if any(map(refusals.is_random, refusals.calls(program.graph_module))):
-        raise DrawsError(UNTRANSLATABLE, places=_refusal(places).places)
+    draws = any(map(refusals.is_random, refusals.calls(program.graph_module)))
+    kind = DrawsError if draws else ExportError
     try:
         model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
     except torch.onnx.OnnxExporterError as error:
-        raise _refusal(places or [_failed_place(program, error)]) from error
+        raise _refusal(kind, places or [_failed_place(program, error)]) from error
     if places:
-        raise _refusal(places) from next(iter(refused.values()), None)
+        raise _refusal(kind, places) from next(iter(refused.values()), None)
     return model
 
 
@@ -119,7 +119,7 @@ def _failed_place(program: torch.export.ExportedProgram, error: BaseException) -
     )
 
 
-def _refusal(places: list[Place]) -> ExportError:
+def _refusal(kind: type[ExportError], places: list[Place]) -> ExportError:
     """One entry for each line and reason, however many layers run that line."""
     alike: dict[Place, dict[Origin | None, None]] = {}
     for place in places:
@@ -131,7 +131,7 @@ def _refusal(places: list[Place]) -> ExportError:
         also = f" The same holds in {len(others)} other modules." if len(others) > 1 else ""
         also = f" The same holds at {others[0]}." if len(others) == 1 else also
         listed.append(Place(first, place.why + also, place.advice))
-    return ExportError(UNTRANSLATABLE, places=listed)
+    return kind(UNTRANSLATABLE, places=listed)
 
 
 def module_path(path: str) -> str:

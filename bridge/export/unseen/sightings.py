@@ -56,7 +56,7 @@ def watching(model: torch.nn.Module, seen: Sightings) -> Iterator[None]:
             yield
         changes = [slot for slot in before.changes() if slot not in tripwires]
     except Exception as error:
-        if not refusals:
+        if not refusals or error is refusals[0]:
             raise
         raise refusals[0] from error
     finally:

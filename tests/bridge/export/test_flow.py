@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bridge
-from models import assert_matches, convert, moved
+from models import assert_matches, convert, moved, runnable
 
 ROWS = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (1, 5, 12)}}
 STEPS = {"dynamic_shapes": ({0: "b", 1: "n"},), "profiles": {"b": (1, 2, 3), "n": (1, 5, 14)}}
@@ -46,19 +46,20 @@ def masked_update(x):
         y += 5
     if x.max() > 100:
         warnings.warn("large", stacklevel=1)
+    y = y + 1 if torch.equal(x, x.abs()) else y
     return y, x[mask].sum(0).topk(min(2, 3))[0], x[mask][: min(2, int(mask.sum()))]
 
 
 @pytest.mark.parametrize("model", [best_or_default, by_group, masked_update])
 def test_a_branch_on_a_count_is_right_at_every_count(model):
     code = model.__code__
-    engine = convert(model, (torch.randn(5, 3),), **ROWS)
-    assert model.__code__ is code and not {"len", "min", "_onnx_bridge_flow"} & set(globals())
-    for n in (1, 4, 12):
-        for count in range(n + 1):
-            x = torch.randn(n, 3).abs() + 1
-            x[torch.randperm(n)[count:], :2] *= -1
-            assert_matches(engine, model, x)
+    with runnable(model, (torch.randn(5, 3),), **ROWS) as engine:
+        assert model.__code__ is code and not {"len", "min", "_onnx_bridge_flow"} & set(globals())
+        for n in (1, 4, 12):
+            for count in range(n + 1):
+                x = torch.randn(n, 3).abs() + 1
+                x[torch.randperm(n)[count:], :2] *= -1
+                assert_matches(engine, model, x)
 
 
 def test_sides_that_cannot_be_joined_are_refused_at_the_branch():
@@ -103,9 +104,9 @@ def test_checks_of_values_are_errors_of_the_call_with_their_lines(tmp_path):
         with pytest.raises(bridge.CallError, match=rf"(?s)test_flow.py:\d+.*{line}"):
             engine(*moved((bad_ids, bad_x)))
         assert_matches(engine, model, ids, x + 4)
-    unchecked = convert(model, (ids, x), options={"value_checks": False}, **sizes)
-    assert unchecked.signature.graph_outputs == [unchecked.signature.outputs[0].name]
-    assert unchecked(*moved((ids, x + 7))).isfinite().all()
+    with runnable(model, (ids, x), options={"value_checks": False}, **sizes) as unchecked:
+        assert unchecked.signature.graph_outputs == [unchecked.signature.outputs[0].name]
+        assert unchecked(*moved((ids, x + 7))).isfinite().all()
 
 
 class Cells(nn.Module):
@@ -148,9 +149,9 @@ def windows_and_pairs(x):
 @pytest.mark.parametrize("make", [Cells, lambda: backwards_in_place, lambda: windows_and_pairs])
 def test_a_loop_is_right_at_every_length(make):
     model = make()
-    engine = convert(model, (torch.randn(2, 5, 3),), **STEPS)
-    for n in range(1, 15):
-        assert_matches(engine, model, torch.randn(n % 3 + 1, n, 3))
+    with runnable(model, (torch.randn(2, 5, 3),), **STEPS) as engine:
+        for n in range(1, 15):
+            assert_matches(engine, model, torch.randn(n % 3 + 1, n, 3))
 
 
 def grows(x):

@@ -1,5 +1,6 @@
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,7 +24,7 @@ def helper(x):
 class Head(nn.Module):
     def forward(self, x):
         values = helper(x)
-        noisy = values + torch.randn_like(values)
+        noisy = values + torch.poisson(values)
         return twice(noisy), torch.linalg.inv(x)
 
 
@@ -52,7 +53,7 @@ def test_every_operator_is_listed_with_its_line_module_and_advice():
 
     expected = {
         "return torch.linalg.eigvalsh(x)": "until it converges",
-        "noisy = values + torch.randn_like(values)": "random numbers",
+        "noisy = values + torch.poisson(values)": "random numbers",
         "return twice(noisy), torch.linalg.inv(x)": "at most 16",
     }
     for text, why in expected.items():
@@ -70,7 +71,8 @@ def test_a_line_that_many_layers_share_is_listed_once():
         def forward(self, x):
             return nn.functional.dropout(x, training=True)
 
-    error = refusal(nn.Sequential(*(Noise() for _ in range(30))), torch.ones(3))
+    model = nn.Sequential(*(Noise() for _ in range(30)))
+    error = refusal(model, torch.ones(3), options={"noise": False})
     assert len(str(error).splitlines()) <= 6
     assert "29 other modules" in str(error)
     assert "training=self.training" in str(error)
@@ -87,9 +89,9 @@ def test_an_operator_in_a_branch_is_listed():
     ("function", "advice"),
     [
         (lambda x: x + 1 if x.sum() > 0 else x, "torch.cond"),
-        (lambda x: x + 1 if torch.equal(x, x * x) else x, "torch.cond"),
+        (lambda x: x + 1 if x.max().item() > 2 else x, "torch.cond"),
         (lambda x: sum(x for _ in range(x.argmax())), "mask"),
-        (lambda x: torch.from_numpy(x.numpy() + 1), "NumPy"),
+        (lambda x: torch.from_numpy(np.unwrap(x.numpy())), "numpy.unwrap"),
     ],
 )
 def test_python_that_needs_values_is_refused_at_its_line(function, advice, capfd):

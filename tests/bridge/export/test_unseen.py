@@ -17,7 +17,7 @@ from torch.compiler import is_compiling as is_traced
 
 import bridge
 from bridge.export import Request, export
-from models import assert_matches, convert
+from models import assert_matches, convert, runnable
 
 X = torch.rand(2, 8, 4)
 SEQ = {"dynamic_shapes": ({1: "seq"},), "profiles": {"seq": (2, 8, 32)}}
@@ -61,30 +61,30 @@ class Model(nn.Module):
         return repr((tensors, plain, nested, self.numpy_rng.bit_generator.state))
 
 
-STATEFUL, RANDOM, BRANCHING, FLAGGED, HARMLESS = [], [], [], [], []
+KEPT, STATEFUL, RANDOM, BRANCHING, FLAGGED, HARMLESS = [], [], [], [], [], []
 
 
-@STATEFUL.append
+@KEPT.append
 def assigned(self, x):
-    self.total = self.total + x.mean((0, 1))  # here
+    self.total = self.total + x.mean((0, 1))
     return x + self.total
 
 
-@STATEFUL.append
+@KEPT.append
 def buffer_in_place(self, x):
-    self.buffer += x.mean((0, 1))  # here
+    self.buffer += x.mean((0, 1))
     return x + self.buffer
 
 
-@STATEFUL.append
+@KEPT.append
 def buffer_assigned(self, x):
-    self.buffer = self.buffer + 1  # here
-    return torch.where(self.buffer > 50, -x, x)
+    self.buffer = self.buffer + 1
+    return torch.where(self.buffer > 3, -x, x)
 
 
-@STATEFUL.append
+@KEPT.append
 def nested_tensor(self, x):
-    self.inner.deep.total = torch.maximum(self.inner.deep.total, x.amax((0, 1)))  # here
+    self.inner.deep.total = torch.maximum(self.inner.deep.total, x.amax((0, 1)))
     return x / self.inner.deep.total
 
 
@@ -94,17 +94,17 @@ def through_data(self, x):
     return self.linear(x)
 
 
-@STATEFUL.append
+@KEPT.append
 def first_input(self, x):
     if self.last is None:
-        self.last = x.mean()  # here
+        self.last = x.mean()
     return x - self.last
 
 
-@STATEFUL.append
+@KEPT.append
 def previous_input(self, x):
     before = self.table.get("x", x)
-    self.table["x"] = x  # here
+    self.table["x"] = x
     return x - before
 
 
@@ -308,7 +308,7 @@ def guarded_branch(self, x):
     [
         pytest.param(run, cause, id=run.__name__)
         for runs, cause in [
-            (STATEFUL, "keeps no state"),
+            (STATEFUL, "cannot keep between calls"),
             (RANDOM, "random numbers"),
             (BRANCHING, "depends on its data"),
             (FLAGGED, "while it is traced"),
@@ -323,6 +323,16 @@ def test_it_is_refused_at_its_line_and_left_as_it_was(run, cause):
         export(model, Request((X,), **SEQ))
     assert caught.value.places[0].origin.text.endswith("# here"), caught.value
     assert (model.held(), CALLS, Model.shared) == (before, 0, 0)
+
+
+@pytest.mark.parametrize("run", KEPT)
+def test_tensors_that_a_call_leaves_are_kept_for_the_next(run):
+    model = Model(run)
+    before = model.held()
+    with runnable(model, (X,), **SEQ) as engine:
+        assert model.held() == before
+        for _ in range(6):
+            assert_matches(engine, model, torch.rand(2, 5, 4), tolerance=1e-4)
 
 
 @HARMLESS.append
@@ -421,8 +431,8 @@ def test_a_model_with_a_cache_is_right_at_other_sizes():
 
 
 def test_state_is_named_by_its_module():
-    model = nn.Sequential(nn.ReLU(), Model(STATEFUL[0]))
-    with pytest.raises(bridge.ExportError, match=r"forward changes 1\.total,"):
+    model = nn.Sequential(nn.ReLU(), Model(STATEFUL[1]))
+    with pytest.raises(bridge.ExportError, match=r"forward changes 1\.steps,"):
         export(model, Request((X,)))
 
 
