@@ -24,6 +24,9 @@ def fold_loops(model: Model) -> None:
         _fold(end, model)
     if ends:
         model.remove_dead_nodes()
+    for node in model.graph.nodes:
+        if node.op == BEGIN and node.domain == DOMAIN:  # Its results are read, and its end's not.
+            raise _unseen(node, model)
     model.header.opset_imports.pop(DOMAIN, None)
 
 
@@ -68,9 +71,13 @@ def _fold(end: gs.Node, model: Model) -> None:
         if not any(t.name in needed for t in node.outputs):
             node.inputs.clear()
     if any(tensor.name in inside for tensor in model.graph.outputs):
-        why = "A tensor of one of its steps is kept in a way that tracing cannot see."
-        place = Place(model.origins.get(loop.name), why, "keep it in a variable or a list.")
-        raise ExportError("A loop over a dynamic size cannot be exported.", places=[place])
+        raise _unseen(loop, model)
+
+
+def _unseen(loop: gs.Node, model: Model) -> ExportError:
+    why = "A tensor of one of its steps is kept in a way that tracing cannot see."
+    place = Place(model.origins.get(loop.name), why, "keep it in a variable or a list.")
+    return ExportError("A loop over a dynamic size cannot be exported.", places=[place])
 
 
 def _read(node: gs.Node) -> list[gs.Tensor]:

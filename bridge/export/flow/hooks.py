@@ -3,7 +3,7 @@
 from bridge.export.flow.conditions import either, every, negated
 from bridge.export.flow.fork import Fork, choice, passes
 from bridge.export.flow.loop import Loop, comprehension
-from bridge.export.flow.parts import item
+from bridge.export.flow.parts import item, reverse
 from bridge.export.flow.steps import call
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "item",
     "negated",
     "passes",
+    "reverse",
 ]

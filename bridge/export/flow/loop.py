@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from bridge.export.flow import fold, parts
 from bridge.export.flow.conditions import node_of
 from bridge.export.flow.joining import NUMBERS, as_number, as_tensor, have_one_shape, is_same
-from bridge.export.flow.region import Changes, Place, Region
+from bridge.export.flow.region import Changes, Place, Region, whole_of
 from bridge.export.flow.steps import steps_of
 from bridge.export.flow.tracer import CURRENT
 from bridge.export.operators.rules import UnsupportedError
@@ -138,6 +138,7 @@ class Loop:
 
     def _finish(self, later: Changes, variables: dict[str, Any]) -> None:
         assert self._steps is not None
+        self._require_no_shared_writes(later)
         values = self._values_after(later)
         is_real = self._index + 1 < as_tensor(self._steps.count)
         news, finals = [], dict[Any, Any]()
@@ -169,6 +170,22 @@ class Loop:
             else:
                 start += len(earlier)
             entries[start:] = [parts.Block(rows[:-1].flatten(0, 1))]
+
+    def _require_no_shared_writes(self, later: Changes) -> None:
+        """A Loop hands on copies, so a write through one name would not show under another."""
+        kept = [e for c in (self._first, later) for _, added in c.appended.values() for e in added]
+        written = {*self._first.written, *later.written}
+        is_shared = any(id(whole_of(e)) in written for e in kept if isinstance(e, Tensor))
+        read = [c for c in self._carried.values() if c.given is not c.first]
+        for each in (c for c in read if isinstance(c.first, Tensor) and self._is_written(c)):
+            others = [*kept, *(other.first for other in read if other is not each)]
+            tensors = (other for other in others if isinstance(other, Tensor))
+            is_shared |= any(whole_of(other) is whole_of(each.first) for other in tensors)
+        if is_shared:
+            raise UnsupportedError(
+                "A step writes into a tensor that a list or another variable holds too.",
+                "assign a new tensor, as in h = h + x.",
+            )
 
     def _is_written(self, each: _Carried) -> bool:
         return isinstance(each.given, Tensor) and each.given._version > 0

@@ -88,8 +88,22 @@ def item(entries: Any, index: Any) -> Any:
         passed = entries[: index + 1] if index >= 0 else entries[index:]
         if not has_parts(passed):
             return entries[index]
+    if isinstance(index, slice) and index == slice(None, None, -1):
+        return flipped(entries)
     rows = stacked(entries)[index]
     return [Block(rows)] if isinstance(index, slice) else rows
+
+
+def flipped(entries: Sequence[Any]) -> list[Any]:
+    return [Block(e.rows.flip(0)) if isinstance(e, Block) else e for e in reversed(entries)]
+
+
+def reverse(entries: Any) -> Any:
+    """`entries.reverse()`."""
+    if not has_parts(entries):
+        return entries.reverse()
+    entries[:] = flipped(entries)
+    return None
 
 
 def total(entries: Any, start: Any = 0) -> Any:

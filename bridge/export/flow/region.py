@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any
 
 from torch import Tensor
@@ -48,7 +49,7 @@ class Region:
 
     def __init__(self, flow: Flow, variables: Mapping[str, Any], names: Collection[str]) -> None:
         self._flow, self._variables, self._names = flow, dict(variables), names
-        self._held = Snapshot((self._variables, flow.carried), is_tracing=True)
+        self._held = Snapshot((self._variables, flow.carried), follows_code=True, is_tracing=True)
         # By id. Holding them keeps their ids from being used again.
         self._made: dict[int, Tensor] = {}
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -60,7 +61,7 @@ class Region:
             self._made |= {id(tensor): tensor for tensor in made if id(tensor) not in read}
 
     def before_write(self, target: Tensor) -> None:
-        whole = _whole(target)
+        whole = whole_of(target)
         if id(whole) not in self._made and id(whole) not in self._originals:
             self._originals[id(whole)] = whole, whole.clone()
 
@@ -75,7 +76,7 @@ class Region:
             if old is not new:
                 changes.values[Place(0, name, None, old)] = new
         for slot in self._held.changes():
-            if not is_torchs(slot):
+            if not is_torchs(slot) and not self._is_idle(slot.holder):
                 self._add(slot, changes)
         changes.written = {key: (t, t.clone()) for key, (t, _) in self._originals.items()}
         return changes
@@ -85,6 +86,11 @@ class Region:
         self._held.restore()
         for tensor, original in self._originals.values():
             tensor.copy_(original)
+
+    def _is_idle(self, holder: Holder) -> bool:
+        """A cache of results, or the cell of a variable that `end` has compared by name."""
+        is_own = isinstance(holder.owner, CellType) and holder.path in self._names
+        return is_own or isinstance(holder, holders.Memo)
 
     def _add(self, slot: Slot, changes: Changes) -> None:
         holder, owner = slot.holder, slot.holder.owner
@@ -97,14 +103,14 @@ class Region:
                     changes.values[Place(id(owner), index, holder, old)] = new
         elif type(owner) is list and _begins_with(owner, holder.saved):
             changes.appended[id(owner)] = owner, owner[len(holder.saved) :]
-        elif not isinstance(owner, Tensor) or id(_whole(owner)) not in self._originals:
+        elif not isinstance(owner, Tensor) or id(whole_of(owner)) not in self._originals:
             raise UnsupportedError(
                 f"These lines change a {type(owner).__name__} in a way that no graph can follow.",
                 "assign a new value, or append to a list.",
             )
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def whole_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from bridge.export.flow import parts
 from bridge.export.operators.rules import UnsupportedError
+
+_FEW = 4
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,13 @@ class Steps:
         return map(self.at, range(self.count))
 
 
-def _is_dynamic(size: Any) -> bool:
-    is_symbolic = isinstance(size, torch.SymInt) and not size.node.expr.is_number
-    return is_symbolic and not has_free_unbacked_symbols(size)
+def _is_dynamic(count: Any) -> bool:
+    """Not one like `n // 64` with few values. Each of those is a side, which runs faster."""
+    if not isinstance(count, torch.SymInt) or has_free_unbacked_symbols(count):
+        return False
+    bounds = count.node.shape_env.bound_sympy(count.node.expr)
+    is_coarse = count.node.expr.is_number or count.node.expr.atoms(sympy.Function)
+    return not is_coarse or bool(bounds.upper - bounds.lower >= _FEW)
 
 
 def steps_of(value: Any) -> Steps | None:
@@ -40,10 +47,13 @@ def steps_of(value: Any) -> Steps | None:
 
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """A call of `range`, `reversed`, `enumerate`, `zip` or `list` that a loop runs over."""
-    if function is builtins.range and any(map(_is_dynamic, args)):
+    if function is builtins.range and any(isinstance(bound, torch.SymInt) for bound in args):
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
         span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
-        return Steps((span + stride - 1) // stride, lambda t: start + t * step)
+        count = (span + stride - 1) // stride
+        return Steps(count, lambda t: start + t * step) if _is_dynamic(count) else range(*args)
+    if function is builtins.reversed and not isinstance(args[0], Steps):
+        return parts.flipped(args[0]) if parts.has_parts(args[0]) else function(*args)
     own = steps_of(args[0]) if args else None
     if own is None:
         return function(*args, **kwargs)
@@ -86,7 +96,7 @@ def with_windows(x: Tensor, index: Any, loops: Sequence[tuple[Any, Any]]) -> Any
     width = window.stop - (window.start or 0)
     is_alone = len(moving) == 1 and not any(isinstance(e, Tensor | list) for e in entries)
     if is_alone and window.step in (None, 1) and not has_free_unbacked_symbols(width):
-        axis = _axis(entries, place)
+        axis = axis_of(entries, place)
         starts = _ends(window.start, loops)
         if all(start >= 0 and start + width <= x.shape[axis] for start in starts):
             entries[place] = torch.arange(width, device=x.device) + window.start
@@ -102,13 +112,13 @@ def with_rows_selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     entries = list(index) if isinstance(index, tuple) else [index]
     for place in reversed(range(len(entries))):
         if isinstance(entry := entries[place], torch.SymInt):
-            x = x.select(_axis(entries, place), entry)
+            x = x.select(axis_of(entries, place), entry)
             del entries[place]
             index = tuple(entries)
     return x, index
 
 
-def _axis(entries: Sequence[Any], place: int) -> int:
+def axis_of(entries: Sequence[Any], place: int) -> int:
     """The one that an entry of an index is for."""
 
     def width(entry: Any) -> int:

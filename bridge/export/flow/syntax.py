@@ -62,6 +62,16 @@ def _jumps(block: Iterable[ast.AST], kinds: Any = ast.Continue | ast.Break) -> b
     return _has(block, kinds, (*_SCOPES, *_LOOPS))
 
 
+def _advances(node: ast.AST) -> bool:
+    """Whether it takes from an iterator that was made elsewhere, which cannot be put back."""
+    calls = (n for n in ast.walk(node) if isinstance(n, ast.Call) and n.args)
+    return any(getattr(n.func, "id", "") == "next" and _is_held(n.args[0]) for n in calls)
+
+
+def _is_held(value: ast.expr) -> bool:
+    return isinstance(value, ast.Name | ast.Attribute)
+
+
 def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
     names = (n for n in _within(nodes, (*_SCOPES, *_COMPREHENSIONS)) if isinstance(n, ast.Name))
     return list(dict.fromkeys(name.id for name in names if isinstance(name.ctx, ast.Store)))
@@ -185,7 +195,8 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> Any:
-        is_fork, names = bool(self._forks([node], nested=False)), _assigned([node])
+        is_fork = bool(self._forks([node], nested=False)) and not _advances(node)
+        names = _assigned([node])
         raising = self._raising(node)
         self.generic_visit(node)
         if raising is not None and not _has([node.test], ast.NamedExpr):
@@ -222,7 +233,8 @@ class _Rewriter(ast.NodeTransformer):
         first = _statements("TARGET = None", node, TARGET=node.target)
         names, fresh = _assigned([node]), _assigned_first([*first, *node.body])
         self.visit_While(node)
-        if not self._rolls_loops or node.orelse or _has([node], ast.Return | ast.Yield):
+        is_odd = node.orelse or _has([node], ast.Return | ast.Yield) or _advances(node)
+        if is_odd or not self._rolls_loops:
             return node
         loop = f"_bridge_loop_{next(self._numbers)}"
         text = (
@@ -237,7 +249,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         (source, *others) = node.generators
         is_chosen = self._rolls_loops and any(_spans(node, line) for line in self._lines)
-        if not is_chosen or others or source.ifs:
+        if not is_chosen or others or source.ifs or _advances(node):
             return node
         alone = ast.List([ast.Name("_bridge_item", ast.Load())], ast.Load())
         entries = ast.ListComp(node.elt, [ast.comprehension(source.target, alone, [], 0)])
@@ -246,6 +258,15 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(made, node)
 
     visit_GeneratorExp = visit_ListComp
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        function = node.func
+        if isinstance(function, ast.Attribute) and function.attr == "reverse":
+            is_bare = not node.args and not node.keywords
+            return ast.copy_location(_hook("reverse", function.value), node) if is_bare else node
+        is_reversal = self._rolls_loops and getattr(function, "id", "") == "reversed"
+        return _iterable(node) if is_reversal else node
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         self.generic_visit(node)

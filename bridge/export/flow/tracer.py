@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from bridge.export.flow import parts, steps
+from bridge.export.flow import indices, parts, steps
+from bridge.export.operators.rules import UnsupportedError
 from bridge.export.unseen import lines
 from bridge.signature import Assertion
 from graph_fixes import Origin
@@ -27,10 +28,6 @@ FAILED = "the checks"
 
 _ASSERTS = frozenset({"_assert", "_assert_async"})
 _COMPARISONS: dict[str, Any] = {"equal": torch.eq, "allclose": torch.isclose}
-_INDEXING = frozenset(
-    "__getitem__ __setitem__ gather index_add index_copy index_fill index_put index_select "
-    "one_hot scatter scatter_add scatter_reduce take take_along_dim embedding".split()
-)
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()
 )
@@ -97,8 +94,9 @@ class Flow(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if (result := self._intercepted(func, name, args, kwargs)) is not NotImplemented:
             return result
-        if name.removesuffix("_") in _INDEXING or name in _INDEXING:
-            args, kwargs = self._with_safe_indices(name, args, kwargs)
+        if (self.conditions or self._has_checked) and indices.takes_indices(name):
+            passed = [self.carried[FAILED] == 0] if self._has_checked else []
+            args, kwargs = indices.made_safe(name, args, kwargs, [*self.conditions, *passed])
         is_window = False
         if self.loops and name in ("__getitem__", "__setitem__"):
             index = steps.with_windows(args[0], args[1], self.loops)
@@ -111,6 +109,8 @@ class Flow(TorchFunctionMode):
             for region in self.regions:
                 region.before_write(target)
         result = func(*args, **kwargs)
+        if self.loops:
+            _require_steady_shapes(result)
         self._windows += [result] if is_window else []
         for region in self.regions:
             region.note(result, (args, kwargs))
@@ -127,22 +127,13 @@ class Flow(TorchFunctionMode):
             return is_alike and _COMPARISONS[name](*args, **kwargs).all()
         return steps.lazily(name, *args, **kwargs) if self._rolls_loops and args else NotImplemented
 
-    def _with_safe_indices(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """A branch or a check may be all that keeps an index in range."""
-        if not self.conditions and not self._has_checked:
-            return args, kwargs
 
-        def safe(indices: Tensor) -> Tensor:
-            if indices.dtype not in (torch.int64, torch.int32):
-                return indices
-            passed = [self.carried[FAILED] == 0] if self._has_checked else []
-            for condition in (*self.conditions, *passed):
-                indices = torch.where(condition.to(indices.device), indices, 0)
-            return indices
-
-        start = 0 if name in ("embedding", "one_hot") else 1
-        own, kwargs = tree_map_only(Tensor, safe, (args[start:], kwargs))
-        return (*args[:start], *own), kwargs
+def _require_steady_shapes(result: Any) -> None:
+    tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+    if any(has_free_unbacked_symbols(tensor.shape) for tensor in tensors):
+        raise UnsupportedError(
+            "A shape in it depends on the step or on the data.", "keep the shape, and mask."
+        )
 
 
 def _written(name: str, args: Any, kwargs: Any) -> list[Tensor]:

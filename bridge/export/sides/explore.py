@@ -32,6 +32,8 @@ from graph_fixes import Model, Origin, formulas, spans
 from graph_fixes.formulas import Tree, make
 
 MOST_TRACES = 32
+# Lengths that are traced one by one, for a loop that no graph holds.
+_MOST_UNROLLED = 8
 # For eager calls: quick, and enough to tell positions apart.
 _SMALL = 4
 
@@ -316,7 +318,8 @@ class Explorer:
             # Eager mode may skip the line, as transformers skips a mask of all ones.
             refusal = error
         counted = found.counted & second.found.counted if second else set()
-        _refuse_frozen(found, [name for name in counted if ranges[name][1] - ranges[name][0] > 1])
+        most = _MOST_UNROLLED if found.loop_error else 2
+        _refuse_frozen(found, [n for n in counted if ranges[n][1] - ranges[n][0] >= most])
         tied = make("and", *(make("eq", n, formulas.parse(dim)) for n, dim in found.ties.items()))
         own = [self.space.implies(tied, c.formula) for c in first.conditions]
         before = first.conditions[: max((i for i, is_own in enumerate(own) if is_own), default=0)]

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.errors import ExportError
 from bridge.export import code, holders
+from bridge.export.operators.rules import UnsupportedError
 from bridge.export.snapshot import Slot, Snapshot
 from bridge.export.unseen import flags, lines, randomness, state
 from graph_fixes import Origin
@@ -94,13 +95,25 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        self.uses_data |= getattr(func, "__self__", None) is torch.Tensor.data
+        if getattr(func, "__self__", None) is torch.Tensor.data:
+            self.uses_data = True
+            if func.__name__ == "__set__":
+                func = _assign_data
+            elif hasattr(args[0], "fake_mode"):  # torch would lose track of the result.
+                func = torch.Tensor.detach
         try:
             return func(*args, **(kwargs or {}))
         except Exception as error:
             if func in _READS_OUTSIDE or isinstance(error, DataDependentOutputException):
                 self.complaints.append(error)
             raise
+
+
+def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`tensor.data = value` is not traced, and would leave the model a tensor with no values."""
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        raise UnsupportedError("It gives .data another shape or type.", "assign a new tensor.")
+    tensor.detach().copy_(value)
 
 
 def _noting_complaints(noted: list[BaseException]) -> contextlib.AbstractContextManager[Any]:

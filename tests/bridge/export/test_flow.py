@@ -11,7 +11,7 @@ import bridge
 from models import assert_matches, convert, moved, runnable
 
 ROWS = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (1, 5, 12)}}
-STEPS = {"dynamic_shapes": ({0: "b", 1: "n"},), "profiles": {"b": (1, 2, 3), "n": (1, 5, 14)}}
+STEPS = {"dynamic_shapes": ({0: "b", 1: "n"},), "profiles": {"b": (1, 2, 5), "n": (1, 5, 14)}}
 
 
 def best_or_default(x):
@@ -19,7 +19,7 @@ def best_or_default(x):
     if sure.numel() == 0:
         return x.new_full((1, 3), -1.0), torch.zeros(0, 3)
     if len(sure) > 2 and sure.shape[0] < 5:
-        return sure[sure[:, 1].argmax()][None] * 2, sure[:2]
+        return sure[sure[:, 1].argmax()][None] * sure[2], sure[sure[:, 1].topk(3).indices]
     return sure.amax(0, keepdim=True), sure
 
 
@@ -85,7 +85,7 @@ class Checked(nn.Module):
         large = x[x > 5]
         if len(large) > 0:
             torch._assert(large.max() < 8, "too large")
-        spread = torch.distributions.Normal(0 * x, x + 7)
+        spread = torch.distributions.Normal(0 * x, x + 7, validate_args=True)
         return self.table(ids) + spread.log_prob(x)[:, None]
 
 
@@ -125,14 +125,22 @@ class Cells(nn.Module):
 
 def backwards_in_place(x):
     out, total, weight, count = torch.zeros_like(x), 0, 1.0, 0
+    totals = []
+
+    def fade():
+        nonlocal weight
+        weight *= 0.9
+
     for t in reversed(range(x.shape[1])):
         total = 0.5 * total + x[:, t]
-        weight *= 0.9
+        fade()
         count += 2
-        if t % 3 == 0:
-            total = total.tanh()
+        if t % 3 == 0 and t < x.shape[1] - 1:
+            total = total.tanh() + x[:, t + 1]
         out[:, t] = total * weight
-    return out / count
+        totals.append(total)
+    totals.reverse()
+    return out / count, torch.stack(totals)
 
 
 def windows_and_pairs(x):
@@ -151,7 +159,17 @@ def test_a_loop_is_right_at_every_length(make):
     model = make()
     with runnable(model, (torch.randn(2, 5, 3),), **STEPS) as engine:
         for n in range(1, 15):
-            assert_matches(engine, model, torch.randn(n % 3 + 1, n, 3))
+            assert_matches(engine, model, torch.randn(n % 5 + 1, n, 3))
+
+
+def test_a_loop_that_no_graph_holds_is_traced_at_each_of_a_few_lengths():
+    def model(x):
+        return torch.stack([row[row > 0].sum() for row in x])
+
+    sizes = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (1, 2, 5)}}
+    with runnable(model, (torch.randn(2, 3),), **sizes) as engine:
+        for n in range(1, 6):
+            assert_matches(engine, model, torch.randn(n, 3))
 
 
 def grows(x):
@@ -168,7 +186,18 @@ def looks_back(x):
     return rows[-1]
 
 
-@pytest.mark.parametrize(("model", "why"), [(grows, "out changes"), (looks_back, "earlier steps")])
+def appends_one_tensor(x):
+    total, rows = x[:, 0] * 0, []
+    for t in range(x.shape[1]):
+        total += x[:, t]
+        rows.append(total)
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "why"),
+    [(grows, "out changes"), (looks_back, "earlier steps"), (appends_one_tensor, "holds too")],
+)
 def test_a_loop_that_no_graph_holds_is_refused_with_the_reason(model, why):
     with pytest.raises(bridge.ExportError, match=rf"(?s)for t in range.*{why}"):
         convert(model, (torch.randn(2, 5, 3),), **STEPS)

@@ -160,7 +160,7 @@ def test_a_script_module_is_refused():
 
 def test_a_frozen_size_is_refused_at_its_line():
     def loop(x):
-        return sum(x[row] for row in range(x.shape[0]))
+        return sum(x[:row].sum() for row in range(x.shape[0]))
 
     with pytest.raises(
         bridge.ExportError, match=r"(?s)freezes batch.*test_forms.py:\d+.*range\(x.shape"
@@ -178,7 +178,7 @@ def test_a_size_that_the_model_treats_specially_is_traced_elsewhere():
     )
 
 
-def test_a_model_that_keeps_state_is_refused_and_unchanged():
+def test_a_model_that_keeps_state_is_unchanged_and_cached_with_that_state():
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -188,6 +188,10 @@ def test_a_model_that_keeps_state_is_refused_and_unchanged():
             return x + self.calls.add_(1)
 
     model = Counter()
-    with pytest.raises(bridge.ExportError, match="buffer calls"):
-        convert(model, (torch.randn(2),), options={"cache": True})
-    assert model.calls.item() == 0
+    x = torch.zeros(2)
+    for start, is_cached in [(0, False), (0, True), (5, False)]:
+        model.calls.fill_(start)
+        engine = convert(model, (x,), options={"cache": True})
+        assert model.calls.item() == start
+        assert any("From the cache" in note for note in engine.report.notes) == is_cached
+        assert [engine(x)[0].item() for _ in range(2)] == [start + 1, start + 2]

@@ -161,7 +161,7 @@ def test_a_loop_with_few_counts_and_a_size_that_is_returned():
 
 def test_a_size_that_one_side_freezes_is_refused_after_few_traces(monkeypatch):
     def model(x):
-        return x if x.shape[1] < 4 else sum(x[:, i : i + 1] for i in range(x.shape[1]))
+        return x if x.shape[1] < 4 else sum(x[:, :i].sum() for i in range(x.shape[1])) + x
 
     monkeypatch.setattr(explore, "MOST_TRACES", 4)
     assert "freezes seq" in refusal(model)

@@ -95,6 +95,12 @@ def through_data(self, x):
 
 
 @KEPT.append
+def data_assigned(self, x):
+    self.total.data = 0.9 * self.total.data + x.mean((0, 1))
+    return x + self.total
+
+
+@KEPT.append
 def first_input(self, x):
     if self.last is None:
         self.last = x.mean()
