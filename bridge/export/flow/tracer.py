@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -94,9 +98,8 @@ class Flow(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if (result := self._intercepted(func, name, args, kwargs)) is not NotImplemented:
             return result
-        if (self.conditions or self._has_checked) and indices.takes_indices(name):
-            passed = [self.carried[FAILED] == 0] if self._has_checked else []
-            args, kwargs = indices.made_safe(name, args, kwargs, [*self.conditions, *passed])
+        if indices.takes_indices(name) and (conditions := self._conditions_here()):
+            args, kwargs = indices.made_safe(name, args, kwargs, conditions)
         is_window = False
         if self.loops and name in ("__getitem__", "__setitem__"):
             index = steps.with_windows(args[0], args[1], self.loops)
@@ -115,6 +118,13 @@ class Flow(TorchFunctionMode):
         for region in self.regions:
             region.note(result, (args, kwargs))
         return result
+
+    def _conditions_here(self) -> list[Tensor]:
+        """A loop of one step runs its body too, which was recorded for the later ones."""
+        counts = (count for _, count in self.loops if not statically_known_true(count > 1))
+        has_later_steps = [torch.scalar_tensor(count, dtype=torch.int64) > 1 for count in counts]
+        passed = [self.carried[FAILED] == 0] if self._has_checked else []
+        return [*self.conditions, *has_later_steps, *passed]
 
     def _intercepted(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else kwargs.get("tensors")

@@ -165,7 +165,7 @@ def test_a_frozen_size_is_refused_at_its_line():
     with pytest.raises(
         bridge.ExportError, match=r"(?s)freezes batch.*test_forms.py:\d+.*range\(x.shape"
     ):
-        exported(loop, torch.randn(3, 2), **BATCH)
+        exported(loop, torch.randn(3, 2), **BATCH | {"profiles": {"batch": (1, 2, 60)}})
 
 
 def test_a_size_that_the_model_treats_specially_is_traced_elsewhere():
