@@ -15,6 +15,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from bridge.export.operators.rules import UnsupportedError
+from bridge.export.scaled_sizes import scaled
 from bridge.shapes import Dim
 from graph_fixes import Model, formulas, spans
 from graph_fixes.build import Builder
@@ -94,6 +95,8 @@ class SizeNodes:
             return self._solved(tree)
         operation, *parts = tree
         if any(map(formulas.is_float, parts)):
+            if len(formulas.names_in(tree)) > 1 and (exact := self._scaled(tree)) is not None:
+                return exact
             same = _in_integers(tree)
             is_same = same is not None and spans.never(make("ne", same, tree), self._ranges)
             if is_same or same is None or operation in formulas.COMPARISONS:
@@ -116,6 +119,14 @@ class SizeNodes:
         if operation in ("abs", "neg", "not"):
             return edit.op(_OPERATORS[operation], *operands)
         return functools.reduce(functools.partial(edit.op, _OPERATORS[operation]), operands)
+
+    def _scaled(self, tree: Tree) -> gs.Tensor | None:
+        """A table over several sizes would be too large."""
+        same = scaled(tree, self._ranges)
+        if same is None or not spans.never(make("ne", same, tree), self._ranges):
+            return None
+        # TensorRT reserves memory by the bounds that it can see.
+        return self.edit.clamp(self.scalar(same), *self._span(tree))
 
     def _truth(self, tree: Tree) -> gs.Tensor:
         return self.edit.cast(self.scalar(tree), np.bool_)

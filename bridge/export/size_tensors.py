@@ -8,6 +8,7 @@ what float32 gives, and Python gets that number wherever it asks for one.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,19 +23,23 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bridge.export.named_sizes import named
 from bridge.export.symbols import SYMBOLIC
 
 # float32 holds every integer below 2 to this power.
 _BITS = 24
+# Far more than float32 can move a logarithm.
+_MARGIN = 1e-4
 _WHOLE = (int, torch.SymInt)
 _INTEGERS = {torch.int32: 2**31, torch.int64: 2**63}
 
 _FROM_NUMBER = (torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor)
 _CASTS = frozenset("clone cpu cuda detach float int long to type".split())
-_READS = {"bool": bool, "index": int, "int": int, "item": lambda n: n, "tolist": lambda n: n}
+_READS: dict[str, Callable[[Any], Any]] = {"__bool__": bool, "__index__": int, "__int__": int}
+_READS |= dict.fromkeys(("item", "tolist"), lambda number: number)
 _FACTORIES = frozenset("arange empty eye ones zeros".split())
 _TAKES_SIZES = frozenset(
-    "expand narrow new_empty new_ones new_zeros pad repeat reshape split topk unfold view".split()
+    "expand narrow new_empty new_full new_ones new_zeros pad repeat reshape split topk unfold view".split()
 )
 _EXACT: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge eq ne".split()},
@@ -78,6 +83,22 @@ class _Ratio:
         return lost
 
 
+@dataclass(frozen=True)
+class _Real:
+    """A float32 that is any other float of sizes, or its `log2`."""
+
+    value: Any
+    is_logarithm: bool = False
+
+    def nearest_exponent(self) -> int | None:
+        """As for the stride of a feature map. The trace is true of the sizes that give the same."""
+        if not self.is_logarithm or (hint := self.value.node.hint) <= 0:
+            return None
+        exponent = round(math.log2(hint))
+        low, high = (2.0 ** (exponent + way * (0.5 - _MARGIN)) for way in (-1, 1))
+        return exponent if self.value > low and self.value < high else None
+
+
 def whole_buffers(model: torch.nn.Module) -> dict[str, int]:
     """Read before tracing, in which a buffer has no value."""
     return {
@@ -105,11 +126,13 @@ class SizeTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _FROM_NUMBER and isinstance(args[0], (int, *SYMBOLIC)):
             return self._made(func, *args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = name[2:-2] if name.startswith("__") else name
-        first = self._number(args[0])
+        name, first = getattr(func, "__name__", ""), self._number(args[0])
         if name in _READS and isinstance(first, (*_WHOLE, torch.SymBool)):
             return _READS[name](first)
+        name = name[2:-2] if name.startswith("__") else name
+        is_exponent = name == "round" and isinstance(first, _Real) and not kwargs and not args[1:]
+        if is_exponent and (exponent := first.nearest_exponent()) is not None:
+            return torch.tensor(float(exponent), device=args[0].device)
         if name in _FACTORIES:
             args = self._as_sizes(args)
         elif name in _TAKES_SIZES:
@@ -134,7 +157,7 @@ class SizeTensors(TorchFunctionMode):
             if not isinstance(number, torch.SymFloat):
                 self._note(result, _cast(number, result.dtype))
             elif result.dtype == torch.float32:
-                self._note(result, self._ratio(number.node.expr))
+                self._note(result, self._ratio(number.node.expr) or _Real(number))
         return result
 
     def _ratio(self, expression: Any) -> _Ratio | None:
@@ -147,7 +170,7 @@ class SizeTensors(TorchFunctionMode):
     def _note(self, tensor: Tensor, number: Any) -> None:
         if number is None or tensor.is_inference():
             return
-        if isinstance(number, _Ratio):
+        if isinstance(number, _Ratio | _Real):
             fits = tensor.dtype == torch.float32
         else:
             is_truth = isinstance(number, bool | torch.SymBool)
@@ -173,7 +196,7 @@ class SizeTensors(TorchFunctionMode):
         if isinstance(value, slice):
             return slice(*self._as_sizes((value.start, value.stop, value.step)))
         number = self._number(value) if isinstance(value, Tensor) else None
-        return number if _is_whole(number) else value
+        return named(number if _is_whole(number) else value)
 
 
 def _is_by_reciprocal(name: str, args: Sequence[Any]) -> bool:
@@ -190,6 +213,8 @@ def _computed(name: str, numbers: list[Any], kwargs: Mapping[str, Any]) -> Any:
     if kwargs:
         return None
     first, last = numbers[0], numbers[-1]
+    if isinstance(first, _Real):
+        return _Real(first.value, True) if name == "log2" and not first.is_logarithm else None
     if isinstance(first, _Ratio):
         if name in ("ceil", "floor") and (whole := first.rounded(is_up=name == "ceil")) is not None:
             return _Ratio(whole, 1, _most(whole))

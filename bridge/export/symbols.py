@@ -12,6 +12,7 @@ from typing import Any
 import sympy
 import torch
 
+from bridge.export.named_sizes import NAMING
 from graph_fixes import formulas
 from graph_fixes.formulas import Tree, make
 
@@ -68,6 +69,8 @@ class Symbols:
         # What Python would raise on, were it 0.
         self.divisors: list[Tree] = []
         for node in graph.nodes if graph else ():
+            if node.target is NAMING and (tree := self.of_node(node.args[0])) is not None:
+                self.names.setdefault(str(node.meta["val"].node._expr), str(formulas.spelled(tree)))
             if node.target in (operator.floordiv, operator.mod, operator.truediv):
                 self.divisors += filter(None, [self.of_node(node.args[1])])
             if isinstance(value := node.meta.get("val"), SYMBOLIC):

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import linecache
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ import torch
 import torch.fx.experimental._config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 
 from bridge import shapes
 from bridge.export import questions
@@ -27,6 +29,7 @@ from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
 from bridge.export.flow import FAILED, Flow, Site
 from bridge.export.interceptions import INTERCEPTIONS
+from bridge.export.named_sizes import symbols_in
 from bridge.export.numpy_steps import following_numpy
 from bridge.export.operators.rules import Rule
 from bridge.export.scope import borrowed
@@ -76,7 +79,14 @@ class Trace:
             self.guard_frames[index] = stack
         if isinstance(asked, sympy.Expr):
             self.counted |= asked.free_symbols
-            self.counting_sites += [_stack(frame)] if frame else []
+        if frame and (isinstance(asked, sympy.Expr) or self._is_extreme(asked, stack)):
+            self.counting_sites.append(_stack(frame))
+
+    def _is_extreme(self, asked: Any, line: str | None) -> bool:
+        """Whether `min` or `max` compares scales or scaled sizes, which would make many sides."""
+        is_ratio = len(asked.free_symbols) > 1 and asked.has(IntTrueDiv, FloatTrueDiv)
+        is_named = not asked.free_symbols.isdisjoint(symbols_in(self.shape_env).values())
+        return (is_ratio or is_named) and bool(re.search(r"\b(min|max)\(", line or ""))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ happen, the pixels are gathered at places that are computed in integers.
 
 from __future__ import annotations
 
+import operator
 import functools
 import math
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from bridge.export.named_sizes import named
 from bridge.export.operators.axes import Size, along, floating, per_axis, positions, upper_bound
 from bridge.export.operators.rules import Rules, UnsupportedError, aten, prims
 
@@ -44,6 +46,13 @@ def interpolate(
     """Tracing would freeze the sizes that a factor is computed from."""
     rank = input.dim() - 2
     factors = [] if scale_factor is None or size is not None else per_axis(scale_factor, rank)
+    if recompute_scale_factor and len(factors) == rank:
+        plain = _lengths(input, factors)
+        if any(map(operator.is_not, plain, lengths := list(map(named, plain)))):
+            for length in lengths:
+                torch._check(length > 0)
+            settings = {"mode": mode, "align_corners": align_corners, "antialias": antialias}
+            return torch.nn.functional.interpolate(input, lengths, **settings)
     for length in _lengths(input, factors) if len(factors) == rank else ():
         torch._check(length > 0)
     is_nearest = mode in ("nearest", "nearest-exact") and align_corners is None
