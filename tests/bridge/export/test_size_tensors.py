@@ -1,10 +1,14 @@
-"""Size arithmetic that passes through tensors with no axes."""
+"""Size arithmetic that passes through tensors with no axes, or through ratios of sizes."""
+
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from bridge.export.scaled_sizes import scaled
+from graph_fixes import formulas, spans
 from models import assert_matches, runnable
 
 
@@ -55,3 +59,34 @@ def test_a_buffer_that_holds_a_size_is_right_at_every_length(make):
     with runnable(model, (torch.randn(5),), **sizes) as engine:
         for n in range(1, 31):
             assert_matches(engine, model, torch.randn(n))
+
+
+@pytest.mark.parametrize(
+    "text", ["int(h * min(800 / min(h, w), 1333 / max(h, w)))", "int(h * (1 / w))", "int(w / h * h)"]
+)
+def test_integers_give_what_float64_does_at_every_size(text):
+    tree, ranges = formulas.parse(text), {"h": (1, 700), "w": (1, 700)}
+    same = scaled(tree, ranges)
+    assert not formulas.has_floats(same)
+    assert spans.find(("ne", same, tree), ranges) is None
+
+
+def letterboxed(image):
+    scale = min(64 / min(image.shape[2:]), 96 / max(image.shape[2:]))
+    image = F.interpolate(image, scale_factor=scale, mode="bilinear", recompute_scale_factor=True)
+    height, width = image.shape[2:]
+    padded = image.new_zeros(1, 2, *(int(math.ceil(n / 8.0) * 8.0) for n in (height, width)))
+    padded[..., :height, :width] = image
+    features = F.avg_pool2d(padded, 4)
+    stride = 2 ** float(torch.tensor(height / features.shape[2]).log2().round())
+    return image, features * stride
+
+
+def test_an_image_that_is_scaled_by_its_sides_is_right_with_one_trace():
+    axes, ranges = {2: "h", 3: "w"}, {"h": (40, 50, 110), "w": (40, 60, 110)}
+    example = (torch.rand(1, 2, 50, 60),)
+    with runnable(letterboxed, example, dynamic_shapes=(axes,), profiles=ranges) as engine:
+        assert not engine.signature.deciding_sizes
+        assert int(49 * (64 / 49)) == 63
+        for shape in [(49, 49), (49, 60), (98, 103), (110, 40), (64, 96)]:
+            assert_matches(engine, letterboxed, torch.rand(1, 2, *shape))
