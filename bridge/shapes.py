@@ -81,7 +81,8 @@ def solve(axes: Sequence[tuple[Dim, Any]]) -> dict[str, Any]:
     for dim, actual in axes:
         if isinstance(dim, str) and dim.isidentifier():
             sizes.setdefault(dim, actual)
-    for dim, actual in list(axes) * len(names_in(dim for dim, _ in axes)):
+    others = [(dim, size) for dim, size in axes if isinstance(dim, str) and dim not in sizes]
+    for dim, actual in others * len(others):
         unknown = [name for name in names_in([dim]) if name not in sizes]
         if len(unknown) == 1 and unknown[0] not in names_in(_divisors(dim)):
             at_zero, at_one = (evaluate(dim, {**sizes, unknown[0]: n}) for n in (0, 1))

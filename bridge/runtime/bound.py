@@ -47,6 +47,10 @@ class BoundCall:
         for _ in range(_CAPTURE_TRIES if with_graph else 0):
             if self.graph is None and self._context.can_capture(self._own_stream.handle):
                 self._capture()
+        if self.graph is not None:
+            # A graph's first launch uploads it, which takes milliseconds for a long loop.
+            self.enqueue(self._own_stream.handle)
+            cuda.check(driver.cuStreamSynchronize(self._own_stream.handle))
 
     def enqueue(self, stream: int) -> None:
         """As `launch`, for a thread that has made the GPU current."""

@@ -16,7 +16,8 @@ from graph_fixes.target import Dim
 # In microseconds, fitted to the speed suite on an H200. Only the proportions matter.
 _CALL = 22.0
 _KERNEL = 4.3
-_STEP = 3.3
+_STEP = 2.9
+_ROW_OF_A_STEP = 0.02
 _MULTIPLICATION = 2.2e-9
 _BYTE = 8e-8
 # Small kernels fill the GPU badly. This much of the geometric mean of launches and work is added.
@@ -57,6 +58,7 @@ class Cost:
         elif node.op in _RECURRENT:
             each = [4, second[-1] + result.shape[-1]] if query.is_static(second) else []
             _add(self._steps, _STEP, first[:1])
+            _add(self._steps, _ROW_OF_A_STEP, first[:2])
         else:
             return
         self._launches += _KERNEL

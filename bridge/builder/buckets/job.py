@@ -87,15 +87,15 @@ class BucketJob:
 
     def _wait(self) -> None:
         """While plans keep coming. The stages so far have shown how long this model's take."""
-        done, now = -1, time.monotonic()
-        patience = _LEAST_PATIENCE + _PATIENCE_FACTOR * (now - self._start)
+        done, last_plan = 0, time.monotonic()
+        patience = _LEAST_PATIENCE + _PATIENCE_FACTOR * (last_plan - self._start)
         while any(child.poll() is None for child in self._children):
+            now = time.monotonic()
             if done < (count := len(list(self._workspace.path.glob("*.json")))):
-                done, deadline = (
-                    count,
-                    min(time.monotonic() + patience, self._start + self._timeout),
-                )
-            if time.monotonic() > deadline:
+                done, last_plan = count, now
+            # On a crowded machine the children, which give way to other work, are merely slow.
+            crowding = max(os.getloadavg()[0] / len(os.sched_getaffinity(0)), 1)
+            if now > min(last_plan + patience * crowding**2, self._start + self._timeout):
                 break
             time.sleep(_POLL_SECONDS)
         for child in self._children:
