@@ -17,6 +17,7 @@ class Fault(enum.StrEnum):
     LOWER_TRIANGLE = enum.auto()
     OVERFLOWING_LOGS = enum.auto()
     ALWAYS_TF32 = enum.auto()
+    TRUNCATED_OPERANDS = enum.auto()
     DOUBLING_PRODUCTS = enum.auto()
     DOUBLING_SHIFTS = enum.auto()
     ATTENTION_BESIDE_LOOP = enum.auto()
@@ -95,7 +96,11 @@ _TABLE = {
 _FOR_LATER_RELEASES = {
     "tensorrt_rtx": CAUTIOUS,
     # Clearing its TF32 flag works, and to assume otherwise would loosen the checks.
-    "tensorrt": replace(CLASSIC, faults=CAUTIOUS.faults - {Fault.ALWAYS_TF32}, is_known=False),
+    "tensorrt": replace(
+        CLASSIC,
+        faults=CAUTIOUS.faults - {Fault.ALWAYS_TF32, Fault.TRUNCATED_OPERANDS},
+        is_known=False,
+    ),
 }
 # What to install where the installed release will not do.
 RECOMMENDED = "tensorrt-rtx==1.6.1.120"

@@ -124,6 +124,16 @@ def always_tf32():
     return is_wrong(model, {"a": normal(64, 64), "b": normal(64, 64, seed=1)}, tolerance=1e-4)
 
 
+def truncated_operands():
+    text = """g (float[4, 3, 224, 224] x) => (float[4, 24, 112, 112] y) {
+        y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)
+    }"""
+    model, feed = parse(text, w=normal(24, 3, 3, 3, seed=1)), {"x": normal(4, 3, 224, 224)}
+    [actual] = engine_of(model, feed, ["thin_convolution"]).run([feed["x"]])
+    [expected] = graphs.run(model, feed)
+    return np.linalg.norm(actual) < 0.9997 * np.linalg.norm(expected)
+
+
 def doubling_products():
     steps = " ".join(f"x{i + 1} = MatMul(x{i}, x{i})" for i in range(24))
     model = parse(f"g (float[n, 3, 3] x0) => (float[n, 3, 3] x24) {{ {steps} }}")

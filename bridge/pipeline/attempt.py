@@ -21,13 +21,14 @@ from bridge.fix import Fixed
 from bridge.options import Options, Tolerance
 from bridge.pipeline.bucketing import Bucketing
 from bridge.pipeline.evidence import Evidence
+from bridge.pipeline.rounding import Rounding, TooCoarseError
 from bridge.precision import Kept
 from bridge.report import Report
 from bridge.report.progress import Stages
 from bridge.runtime import Engine, PlanFile, cuda
 from bridge.verify import Verifier
 from bridge.verify.engine_graphs import check_engine_graphs
-from graph_fixes import Model, Pass
+from graph_fixes import Model, Pass, tf32
 from graph_fixes.pages import release_pages
 
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
@@ -74,12 +75,22 @@ class Attempts:
         if precision == "fp16" and self.out_of_range.keys() - kept.keys():
             raise OutOfRangeError
 
+    def _require_accuracy(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> None:
+        case = next((case for case in self.verifier.cases if not case.rejection), None)
+        if kept or case is None or not self.report.passed("graph"):
+            return
+        with self.stages("precision", "measuring what TF32 does"):
+            if Rounding(self.fixed, self.verifier, case, tolerance).is_too_coarse(precision):
+                raise TooCoarseError(case)
+
     def candidate(self, precision: str | None, kept: Kept, tolerance: Tolerance) -> Candidate:
         workspace = cache.Workspace()
         with contextlib.ExitStack() as on_failure:
             folder = on_failure.enter_context(workspace)
             with self.stages("precision", "converting the precision"), bundle.write.writing(folder):
                 final = precisions.converted(self.fixed.model, precision, kept)
+                if kept and precision not in precisions.HALF:
+                    tf32.split(final, self.fixed.target, kept)
                 graph_fixes.save(final, folder / bundle.GRAPH_FILE)
                 # From here on the weights are the file's pages, and not a second copy in memory.
                 final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
@@ -91,7 +102,12 @@ class Attempts:
             bucketing = Bucketing(graph, final, self.fixed.signature, profiles, self.options)
             on_failure.enter_context(bucketing)
             manifest, engine, graphs = self._build(
-                folder, final, bucketing, tolerance, lambda: self._require_range(precision, kept)
+                folder,
+                final,
+                bucketing,
+                tolerance,
+                lambda: self._require_range(precision, kept),
+                lambda: self._require_accuracy(precision, kept, tolerance),
             )
             on_failure.callback(engine.close)
             engine.report = replace(
@@ -103,18 +119,16 @@ class Attempts:
                 notes=list(self.report.notes),
             )
             if self.options.verify:
-                held_to = self._check(
+                self._check(
                     engine,
                     final,
                     graphs,
                     tolerance,
-                    folder,
                     was_converted=precision in precisions.HALF,
                 )
-                manifest = replace(manifest, tolerance=held_to)
             with self.stages("buckets", "building and checking the buckets"), bucketing:
                 verifier = self.verifier if self.options.verify else None
-                buckets = bucketing.finish(engine, verifier, manifest.tolerance or tolerance)
+                buckets = bucketing.finish(engine, verifier, tolerance)
             manifest = replace(manifest, buckets=buckets)
             on_failure.pop_all()
         return Candidate(workspace, manifest, engine)
@@ -126,6 +140,7 @@ class Attempts:
         bucketing: Bucketing,
         tolerance: Tolerance,
         require_range: Callable[[], None],
+        require_accuracy: Callable[[], None],
     ) -> tuple[bundle.Manifest, Engine, Sequence[EngineGraph]]:
         """Ranges are measured and the graph is checked meanwhile, which needs the CPU alone."""
         options, signature, profiles = self.options, self.fixed.signature, self.exported.profiles
@@ -175,6 +190,9 @@ class Attempts:
                     self.verifier.gather_valid_cases()
             elif options.verify:
                 self._check_graph()
+                # Measuring takes one more copy of the weights. With a GPU the engine shows it.
+                if not is_large and not cuda.device_count():
+                    require_accuracy()
             if options.verify:
                 with self.stages("verify", "checking the padding on onnxruntime"):
                     bucketing.check_graph(self.verifier, tolerance)
@@ -195,23 +213,16 @@ class Attempts:
         final: Model,
         graphs: Sequence[EngineGraph],
         tolerance: Tolerance,
-        folder: Path,
         *,
         was_converted: bool,
-    ) -> Tolerance:
+    ) -> None:
         with self.stages("verify", "checking the engine"):
             if was_converted and not cuda.device_count():
                 self.verifier.check_precision(final, engine.signature, tolerance, engine.report)
             if not cuda.device_count():
                 check_engine_graphs(graphs, self.verifier, engine, tolerance)
             try:
-                return self.verifier.check_engine(
-                    engine,
-                    final,
-                    tolerance,
-                    was_converted=was_converted,
-                    is_large=_is_large(folder),
-                )
+                self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
             except VerificationError as error:
                 self._check_graph()
                 if error.stage == "engine":

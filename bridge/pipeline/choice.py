@@ -6,13 +6,17 @@ from bridge import precision as precisions
 from bridge.errors import BuildError, VerificationError
 from bridge.options import Tolerance
 from bridge.pipeline.attempt import Attempts, Candidate, OutOfRangeError
+from bridge.pipeline.rounding import Rounding, TooCoarseError
 from bridge.precision import Kept
 from bridge.runtime import cuda
+from bridge.verify.cases import Case
 
 # Each search mends the smallest case that failed; another may fail after it.
 _MOST_SEARCHES = 3
 # A search aims below the tolerance, since the engine rounds in other places than onnxruntime.
 _SEARCH_SHARE = 0.8
+# Where a check fails if TF32 is too coarse.
+_ROUNDING_STAGES = ("engine", "pass rounded_operands")
 
 
 def best(attempts: Attempts, precision: str | None) -> Candidate:
@@ -63,7 +67,14 @@ def _mended(
             return attempts.candidate(precision, kept, tolerance)
         except OutOfRangeError:
             kept = {**attempts.out_of_range, **kept}
+        except TooCoarseError as error:
+            kept = _exact_products(attempts, error.case, precision, kept, tolerance)
         except VerificationError as error:
+            if error.stage in _ROUNDING_STAGES and (case := attempts.verifier.failed):
+                if (more := _exact_products(attempts, case, precision, kept, tolerance)) == kept:
+                    raise
+                kept = more
+                continue
             if (
                 not searches
                 or error.stage != "precision"
@@ -71,6 +82,17 @@ def _mended(
             ):
                 raise
             kept, searches = more, searches - 1
+
+
+def _exact_products(
+    attempts: Attempts, case: Case, precision: str | None, kept: Kept, tolerance: Tolerance
+) -> Kept:
+    """At first those that matter; if that was not enough, all. `kept` if TF32 is not the cause."""
+    rounding = Rounding(attempts.fixed, attempts.verifier, case, tolerance)
+    with attempts.stages("precision", "finding the products that need more than TF32"):
+        if not rounding.may_explain_a_failure(precision):
+            return kept
+        return rounding.products() if kept else rounding.products_that_matter()
 
 
 def _search(attempts: Attempts, precision: str | None, kept: Kept, tolerance: Tolerance) -> Kept:

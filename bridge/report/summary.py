@@ -36,7 +36,7 @@ class Report:
     rejected: list[dict[str, int]] = field(default_factory=list)
     # Whether the checks had no example to go by.
     random_inputs: bool = False
-    # How many times the usual tolerance the engine is held to.
+    # How many times the usual tolerance the engine is held to. Only earlier bundles have another.
     widened: float = 1.0
     # Conditions on the sizes under which the model itself raises, and so a call does.
     unserved: list[str] = field(default_factory=list)

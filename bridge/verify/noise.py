@@ -1,13 +1,11 @@
-"""Differences that are no fault: choices between near ties, and a model that magnifies rounding."""
+"""Finds the choices that rounding may tip, where a difference is no fault."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
-import graph_fixes
 from graph_fixes import Model, query
 
 _PRODUCTS = frozenset(
@@ -15,7 +13,6 @@ _PRODUCTS = frozenset(
 )
 # Operator -> its output that holds positions.
 _CHOICES = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
-_TF32_DROPPED_BITS = 13
 
 
 def rounded_choices(model: Model) -> Iterator[gs.Node]:
@@ -36,20 +33,3 @@ def _choices(graph: gs.Graph, rounded: set[str]) -> Iterator[gs.Node]:
             positions = node.outputs[_CHOICES[node.op]] if node.op in _CHOICES else None
             if positions is not None and (positions.outputs or positions in graph.outputs):
                 yield node
-
-
-def has_products(model: Model) -> bool:
-    return any(node.op in _PRODUCTS for node in model.nodes())
-
-
-def with_tf32_weights(model: Model) -> Model:
-    """A copy whose weights have the 10 bits that TensorRT's float32 products use."""
-    copy = graph_fixes.clone(model)
-    products = (node for node in copy.nodes() if node.op in _PRODUCTS)
-    for weight in {tensor.name: tensor for node in products for tensor in node.inputs}.values():
-        if (values := query.constant(weight)) is not None and values.dtype == np.float32:
-            bits = values.view(np.uint32) + np.uint32(1 << (_TF32_DROPPED_BITS - 1))
-            weight.values = np.asarray(bits >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS).view(
-                np.float32
-            )
-    return copy

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -34,10 +33,6 @@ _NEAR_TIES = (
     "The model picks by argmax, sort or top-k, and rounding may tip a near tie. "
     "An element that is shown to hang on one may have the other value."
 )
-# The engine rounds activations as well as weights, and attention rounds twice more.
-_BEYOND_WEIGHTS = 4
-# Never so wide that float32 would pass where float16 fails.
-_WIDEST = 6
 
 
 class Verifier:
@@ -160,28 +155,15 @@ class Verifier:
         tolerance: Tolerance,
         *,
         was_converted: bool,
-        is_large: bool,
-    ) -> Tolerance:
-        """Returns the tolerance that the engine was held to, or with no GPU will be."""
+    ) -> None:
         report = engine.report
-        is_default = self._tolerance is None and report.precision == "fp32"
         if engine.on_gpu.gpu is None:
             report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
-            case = next((case for case in self.cases if not case.rejection), None)
-            # Measuring takes one more copy of the weights.
-            if is_default and case and not is_large:
-                return self._widened(model, engine, case, tolerance)
-            return tolerance
+            return
         report.gpu = engine.on_gpu.gpu.name
         outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
-        worst = max(
-            range(len(outcomes)), key=lambda i: outcomes[i].check.share or 0.0, default=None
-        )
-        if is_default and worst is not None and 1 < (outcomes[worst].check.share or 0.0) <= _WIDEST:
-            tolerance = self._widened(model, engine, self.cases[worst], tolerance)
-            outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
         if (failure := self._record(outcomes, report)) is None:
-            return tolerance
+            return
         if was_converted:
             self.check_precision(model, engine.signature, tolerance, report)
         advice = (
@@ -190,23 +172,6 @@ class Verifier:
         )
         places = blame.places_of(failure[1], model)
         raise self._error("engine", "The TensorRT engine differs", failure[1], advice, places)
-
-    def _widened(self, model: Model, engine: Engine, case: Case, tolerance: Tolerance) -> Tolerance:
-        """Wider by as much as TF32 weights alone are seen to move this model's outputs."""
-        if not noise.has_products(model):
-            return tolerance
-        share = self.share_used(noise.with_tf32_weights(model), engine.signature, case, tolerance)
-        factor = min(_BEYOND_WEIGHTS * share, _WIDEST)
-        if factor <= 1 or math.isinf(share):
-            return tolerance
-        engine.report.notes.append(
-            f"TensorRT multiplies float32 as TF32. Rounding the weights alone takes {share:.0%} of "
-            f"the usual tolerance on this model, so the engine is held to {factor:.1f} times it."
-        )
-        engine.report.widened = round(factor, 1)
-        overall = tolerance.overall and tolerance.overall * factor
-        rtol, ties = tolerance.rtol * factor, tolerance.ties * factor
-        return replace(tolerance, rtol=rtol, overall=overall, ties=ties)
 
     def _run_engine(self, engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
         if case.rejection:  # Invalid indices could end the process's use of the GPU.

@@ -25,6 +25,7 @@ from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
 from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
+from graph_fixes.passes.workarounds.rounded_operands import rounded_operands
 from graph_fixes.passes.workarounds.shifted_chains import shifted_chains
 from graph_fixes.passes.workarounds.short_chains import short_chains
 from graph_fixes.passes.workarounds.small_products import small_products
@@ -47,6 +48,7 @@ AFTER_PADDING = (
 ENGINE_PASSES = (
     exact_remainder,
     recurrent_loop,
+    rounded_operands,
     small_products,
     short_chains,
     shifted_chains,

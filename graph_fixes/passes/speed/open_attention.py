@@ -23,8 +23,12 @@ from graph_fixes.target import Target
 
 @rule("Attention")
 def open_attention(node: gs.Node, edit: Rewriter) -> Replacement:
-    if not _has_heads(node) or not (_gains(node, edit.target) or _would_crash(edit)):
+    if node.inputs[0].dtype not in query.HALF_TYPES or not has_heads(node):
         return None
+    return as_products(node, edit) if _gains(node, edit.target) or _would_crash(edit) else None
+
+
+def as_products(node: gs.Node, edit: Rewriter) -> gs.Tensor:
     q, k, v = node.inputs[:3]
     heads, key_heads, width, mask = q.shape[1], k.shape[1], q.shape[3], query.operand(node, 3)
     if heads != key_heads:
@@ -42,12 +46,10 @@ def open_attention(node: gs.Node, edit: Rewriter) -> Replacement:
     return edit.op("MatMul", edit.op("Softmax", scores, axis=-1), v)
 
 
-def _has_heads(node: gs.Node) -> bool:
-    """In half precision, as [batch, heads, length, width] with fixed heads and width."""
+def has_heads(node: gs.Node) -> bool:
+    """As [batch, heads, length, width] with fixed heads and width."""
     return all(
-        tensor.dtype in query.HALF_TYPES
-        and query.rank(tensor) == 4
-        and query.is_static(tensor.shape[1::2])
+        query.rank(tensor) == 4 and query.is_static(tensor.shape[1::2])
         for tensor in node.inputs[:3]
     )
 

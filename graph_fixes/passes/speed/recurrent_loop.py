@@ -32,7 +32,11 @@ _SATURATING = 3e4
 
 @rule("LSTM", "GRU")
 def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
-    if not edit.target.quirks.fuses_plain_forms or not _is_plain(node):
+    return as_loop(node, edit) if edit.target.quirks.fuses_plain_forms else None
+
+
+def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
+    if not _is_plain(node):
         return None
     x, w, r = node.inputs[0], node.inputs[1].values, node.inputs[2].values
     backwards = _REVERSED[node.attrs.get("direction", "forward")]

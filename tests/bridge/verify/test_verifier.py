@@ -63,22 +63,6 @@ def test_inputs_that_the_model_rejects_are_not_run_until_make_inputs_gives_valid
     }
 
 
-@pytest.mark.skipif(HAS_GPU, reason="with a GPU, only an engine's own error widens the tolerance")
-@pytest.mark.parametrize(("offset", "is_widened"), [(0, False), (12, True)])
-def test_a_bundle_built_with_no_gpu_allows_for_tf32(tmp_path, offset, is_widened):
-    layer = torch.nn.Linear(64, 64, bias=False)
-    # A large part that all outputs share, and that the norm then takes out.
-    layer.weight.data = torch.randn(64, 64) + offset
-    convert(
-        torch.nn.Sequential(layer, torch.nn.LayerNorm(64)),
-        (torch.randn(8, 64),),
-        output_dir=tmp_path,
-    )
-
-    allowed = bridge.bundle.Manifest.read(tmp_path).tolerance.rtol
-    assert (allowed > metrics.TOLERANCES["fp32"].rtol) == is_widened
-
-
 class Picking(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
