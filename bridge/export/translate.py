@@ -7,7 +7,9 @@ import functools
 import re
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
+import onnx
 import onnx_ir as ir
 import torch
 import torch.fx.experimental._config as shape_config
@@ -28,6 +30,8 @@ from graph_fixes import Model, Origin, spans
 from graph_fixes.formulas import Tree
 
 _FAILED_NODE = re.compile(r"Error when translating node %(\w+)")
+_signature_of = ir.schemas.OpSignature.from_op_schema
+_signatures: dict[tuple[str, str, int], ir.schemas.OpSignature] = {}
 
 
 def translate(
@@ -86,12 +90,21 @@ def _decomposed(
 def _translated(program: torch.export.ExportedProgram, opset: int, refused: Refused) -> ir.Model:
     places = list(refusals.untranslatable(program.graph_module, registry(opset), refused))
     try:
-        model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
+        with mock.patch.object(ir.schemas.OpSignature, "from_op_schema", _signature):
+            model = _core._exported_program_to_onnx_program(program, registry=registry(opset)).model
     except torch.onnx.OnnxExporterError as error:
         raise _refusal(places or [_failed_place(program, error)]) from error
     if places:
         raise _refusal(places) from next(iter(refused.values()), None)
     return model
+
+
+def _signature(schema: onnx.defs.OpSchema) -> ir.schemas.OpSignature:
+    """torch works it out anew for every node, which is up to two fifths of a translation."""
+    key = schema.domain, schema.name, schema.since_version
+    if key not in _signatures:
+        _signatures[key] = _signature_of(schema)
+    return _signatures[key]
 
 
 def _failed_place(program: torch.export.ExportedProgram, error: BaseException) -> Place:
