@@ -1,0 +1,62 @@
+"""Models of transformers, each with its default configuration."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from case import Case
+
+from zoo_models.calls import BATCH, Called, Make, on_images, on_sequences
+
+
+def _made(name: str, **settings: Any) -> Any:
+    import transformers
+
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**settings))
+
+
+def _tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    lengths = torch.randint(length // 2, length + 1, (batch, 1))
+    return torch.randint(5, 1000, (batch, length)), (torch.arange(length) < lengths).long()
+
+
+def _text(name: str, **settings: Any) -> Case:
+    model = Called(_made(name, **settings), lambda m, ids, mask: m(ids, attention_mask=mask)[0])
+    axes = {0: "batch", 1: "length"}
+    return Case(model, _tokens, (axes, axes), {**BATCH, "length": (4, 12, 64)})
+
+
+def _image(name: str, side: int | None = None) -> Case:
+    return on_images(Called(_made(name), lambda model, pixels: model(pixels)[0]), side)
+
+
+def _rt_detr() -> Case:
+    model = Called(_made("RTDetrForObjectDetection"), lambda model, pixels: model(pixels)[:2])
+    return on_images(model, 640)
+
+
+def _encodec() -> Case:
+    return on_sequences(_made("EncodecModel").encoder, (1, None), (2000, 6000, 24000))
+
+
+def _whisper() -> Case:
+    model = Called(_made("WhisperModel").encoder, lambda model, spectra: model(spectra)[0])
+    return Case(model, lambda batch: (torch.randn(batch, 80, 3000),), ({0: "batch"},), BATCH)
+
+
+MODELS: dict[str, Make] = {
+    **{
+        name: partial(_text, name)
+        for name in "DistilBertModel ElectraModel MPNetModel T5EncoderModel CLIPTextModel".split()
+    },
+    **{name: partial(_text, name, use_cache=False) for name in ("GPT2Model", "MambaModel")},
+    "SegformerForSemanticSegmentation": partial(_image, "SegformerForSemanticSegmentation"),
+    "MobileNetV2Model": partial(_image, "MobileNetV2Model"),
+    "CLIPVisionModel": partial(_image, "CLIPVisionModel", 224),
+    "RTDetrForObjectDetection": _rt_detr,
+    "EncodecEncoder": _encodec,
+    "WhisperEncoder": _whisper,
+}
