@@ -39,7 +39,8 @@ _READS: dict[str, Callable[[Any], Any]] = {"__bool__": bool, "__index__": int, "
 _READS |= dict.fromkeys(("item", "tolist"), lambda number: number)
 _FACTORIES = frozenset("arange empty eye ones zeros".split())
 _TAKES_SIZES = frozenset(
-    "expand narrow new_empty new_full new_ones new_zeros pad repeat reshape split topk unfold view".split()
+    "expand narrow new_empty new_full new_ones new_zeros pad repeat reshape split topk "
+    "unfold view".split()
 )
 _EXACT: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge eq ne".split()},

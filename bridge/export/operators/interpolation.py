@@ -7,9 +7,9 @@ happen, the pixels are gathered at places that are computed in integers.
 
 from __future__ import annotations
 
-import operator
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 

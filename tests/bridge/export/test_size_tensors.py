@@ -62,7 +62,8 @@ def test_a_buffer_that_holds_a_size_is_right_at_every_length(make):
 
 
 @pytest.mark.parametrize(
-    "text", ["int(h * min(800 / min(h, w), 1333 / max(h, w)))", "int(h * (1 / w))", "int(w / h * h)"]
+    "text",
+    ["int(h * min(800 / min(h, w), 1333 / max(h, w)))", "int(h * (1 / w))", "int(w / h * h)"],
 )
 def test_integers_give_what_float64_does_at_every_size(text):
     tree, ranges = formulas.parse(text), {"h": (1, 700), "w": (1, 700)}
