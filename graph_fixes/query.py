@@ -18,6 +18,8 @@ FLOAT_TYPES = (*HALF_TYPES, np.dtype(np.float32), np.dtype(np.float64))
 UNKNOWN_SIZE = "unk__"
 # How the names begin of the nodes that cut a padded output, and that check an assumed bound.
 TRIM, LIMIT = "bounded_trim", "bounded_limit"
+# And that of the loop which stands for a NonMaxSuppression.
+SUPPRESSION = "suppression"
 
 UNARY = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor "

@@ -24,6 +24,7 @@ from bridge.export.call import ExampleCall
 from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
 from bridge.export.interceptions import INTERCEPTIONS
+from bridge.export.operators import detection
 from bridge.export.scope import borrowed
 from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
@@ -147,7 +148,7 @@ def _run(
     if record.shape_env is not None:
         questions.listen(record.shape_env, record.note_guard)
     args, kwargs = call.with_tensors(tensors)
-    with watching(model, record.sightings), _Tracing():
+    with watching(model, record.sightings), _Tracing(), detection.intercepted():
         result = _call(model, args, kwargs)
     record.changed_inputs = [
         name

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from bridge.precision.geometry import geometry
 from graph_fixes import Model, floats, query
 
 # Node name -> why it stays in float32.
@@ -22,7 +23,7 @@ _SUMS = frozenset({"ReduceMean", "ReduceSum"})
 
 
 def hazards(model: Model, precision: str) -> Kept:
-    kept: Kept = {}
+    kept = _named(geometry(model), "it computes boxes, or places between pixels")
     for node in model.nodes():
         square = query.producer(node.inputs[0], "Pow", "Mul") if node.op in _SUMS else None
         if square and (square.op == "Pow" or square.inputs[0] is square.inputs[1]):

@@ -21,8 +21,11 @@ _MOST_ASSUMED_AXES = 2
 
 
 def _nonzero(node: gs.Node, pad: Padder) -> Padded:
+    return nonzero(pad.value(node.inputs[0]), pad)
+
+
+def nonzero(value: Padded, pad: Padder) -> Padded:
     """Each selected position moves to its rank among the selected; the others follow them."""
-    value = pad.value(node.inputs[0])
     if value.rank == 0:
         raise Unbounded("its input has no axes")
     require_in_order(*value.axes.values())

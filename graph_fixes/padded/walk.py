@@ -7,14 +7,23 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from graph_fixes import data_sizes, query
-from graph_fixes.padded import amounts, arithmetic, indexing, layers, reshaping, slicing, sources
+from graph_fixes.padded import (
+    amounts,
+    arithmetic,
+    indexing,
+    layers,
+    reshaping,
+    slicing,
+    sources,
+    suppression,
+)
 from graph_fixes.padded.padder import Padded, Padder, ScatteredError, Unbounded
 from graph_fixes.rewrite import Changes
 from graph_fixes.sizes import sizes
 
 _RULES = {
     op: padded_rule
-    for family in (sources, reshaping, slicing, indexing, arithmetic, layers)
+    for family in (sources, suppression, reshaping, slicing, indexing, arithmetic, layers)
     for op, padded_rule in family.RULES.items()
 }
 

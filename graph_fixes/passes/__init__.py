@@ -6,6 +6,7 @@ from graph_fixes.passes.lower.boolean_index_put import boolean_index_put
 from graph_fixes.passes.lower.boolean_math import boolean_math
 from graph_fixes.passes.lower.bounded_sizes import bounded_sizes
 from graph_fixes.passes.lower.centred_groups import centred_groups
+from graph_fixes.passes.lower.deform_conv import deform_conv
 from graph_fixes.passes.lower.empty_reductions import empty_reductions
 from graph_fixes.passes.lower.exact_sums import exact_sums
 from graph_fixes.passes.lower.fold_patches import fold_patches
@@ -24,12 +25,14 @@ from graph_fixes.passes.lower.pool_nan import pool_nan
 from graph_fixes.passes.lower.pooling import pooling
 from graph_fixes.passes.lower.recurrent_layout import recurrent_layout
 from graph_fixes.passes.lower.reshape_wildcard import reshape_wildcard
+from graph_fixes.passes.lower.roi_align import roi_align
 from graph_fixes.passes.lower.scatter_reductions import scatter_reductions
 from graph_fixes.passes.lower.selections import selections
 from graph_fixes.passes.lower.sort_nan import sort_nan
 from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
 from graph_fixes.passes.lower.volume_sample import volume_sample
 from graph_fixes.passes.speed import SPEED_PASSES
+from graph_fixes.passes.speed.roi_pyramid import roi_pyramid
 from graph_fixes.passes.tidy.common_nodes import common_nodes
 from graph_fixes.passes.tidy.fold_constants import fold_constants
 from graph_fixes.passes.tidy.lstm_weights import lstm_weights
@@ -55,6 +58,9 @@ PASSES = (
     recurrent_layout,
     attention_forms,
     function_bodies,
+    roi_pyramid,
+    roi_align,
+    deform_conv,
     volume_sample,
     grid_sample,
     fourier,
