@@ -1,0 +1,18 @@
+import detection_patterns
+import pytest
+
+from models import HAS_GPU, assert_matches, cases_of, convert_case
+
+pytest.importorskip("torchvision", exc_type=ImportError)
+
+
+@pytest.mark.parametrize("name", cases_of(detection_patterns))
+def test_detection_pattern_is_one_right_engine(name, tmp_path):
+    case = getattr(detection_patterns, name)()
+    engine = convert_case(case, output_dir=tmp_path)
+
+    assert [plan.stat().st_size > 0 for plan in tmp_path.glob("*.plan")] == [True]
+    assert engine.report.passed("graph")
+    assert engine.report.passed("engine") == HAS_GPU
+    for sizes in case.points():
+        assert_matches(engine, case.model.eval(), *case.inputs(**sizes))
