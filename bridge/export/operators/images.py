@@ -15,6 +15,8 @@ from bridge.export.operators.rules import Rules, aten
 from bridge.export.operators.windows import overlap_add, window_places, windows
 
 RULES = Rules()
+# With no bias, the translation makes one of two axes.
+RULES.distrusts(aten.conv3d.default)
 
 
 def _triangle(distance: Tensor) -> Tensor:
@@ -156,16 +158,24 @@ def transposed_convolution(
     dilation: Any = 1,
 ) -> Tensor:
     kernel, rank = weight.shape[2:], weight.dim() - 2
-    # A dilation lets output_padding reach the stride, which onnxruntime does not take.
-    pairs = zip(per_axis(output_padding, rank), per_axis(stride, rank), strict=True)
-    if _suits_onnx(weight, groups) and all(more < step for more, step in pairs):
-        return NotImplemented
     batch, counts = input.shape[: -rank - 1], input.shape[-rank:]
     *settings, extra = (per_axis(v, rank) for v in (stride, padding, dilation, output_padding))
     lengths = [
         (count - 1) * step - 2 * pad + gap * (size - 1) + more + 1
         for count, size, step, pad, gap, more in zip(counts, kernel, *settings, extra, strict=True)
     ]
+    # A dilation lets output_padding reach the stride, which onnxruntime does not take.
+    pairs = zip(extra, settings[0], strict=True)
+    if _suits_onnx(weight, groups) and all(more < step for more, step in pairs):
+        if all(isinstance(more, int) for more in extra):
+            return NotImplemented
+        # It follows from `output_size`, and ONNX fixes it. So the longest result is cut.
+        most = [step - 1 for step in settings[0]]
+        x = input if batch else input[None]
+        y = aten.convolution.default(x, weight, bias, *settings, True, most, groups)
+        for axis, length in enumerate(lengths, 2):
+            y = y.narrow(axis, 0, length)
+        return y if batch else y[0]
     channels = weight.shape[0] // groups
     x = input.reshape(*batch, groups, channels, math.prod(counts))
     x = weight.reshape(groups, channels, math.prod(weight.shape[1:])).transpose(1, 2) @ x

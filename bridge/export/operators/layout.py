@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,16 @@ def narrow(input: Tensor, dim: int, start: Any, length: Size) -> Tensor:
         return NotImplemented
     first = torch.where(start < 0, start + input.shape[dim], start).reshape(())
     return input.index_select(dim, first + positions(length, input))
+
+
+@RULES.intercepts("torch.cat", "torch.concat", "torch.concatenate", aten.cat.default)
+def cat(tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Tensor:
+    """torch passes over an empty vector among tensors of any shape, and ONNX does not."""
+    kept = [x for x in tensors if x.dim() != 1 or not statically_known_true(x.shape[0] == 0)]
+    if len(kept) in (0, len(tensors)):
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    return torch.cat([x.to(dtype) for x in kept], dim if axis is None else axis)
 
 
 @RULES.decomposes(aten.pad.default)

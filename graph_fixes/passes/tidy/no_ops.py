@@ -40,8 +40,11 @@ def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
         return _transpose(node, edit)
     if node.op == "Conv":
         # How torch spells "no bias". A wide one is too large to fold into a constant.
-        bias = query.producer(query.operand(node, 2), "Expand")
-        is_zero = bias is not None and query.scalar(bias.inputs[0]) == 0
+        bias = query.operand(node, 2)
+        values = query.constant(
+            wide.inputs[0] if (wide := query.producer(bias, "Expand")) else bias
+        )
+        is_zero = values is not None and not values.any()
         return edit.copy(node, node.inputs[:2]) if is_zero else None
     if node.op == "Concat":
         return source if len(node.inputs) == 1 else None

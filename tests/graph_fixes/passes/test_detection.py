@@ -113,8 +113,8 @@ def test_deformable_convolution_with_every_attribute():
     model = parse(
         """g (float[k, 6, h, 9] x, float[k, 36, r, 6] offset, float[k, 18, r, 6] mask)
         => (float[k, 4, r, 6] y) {
-        y = DeformConv<group=2, offset_group=3, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]>(
-            x, w, offset, bias, mask) }""",
+        y = DeformConv<group=2, offset_group=3, strides=[2, 1], dilations=[1, 2],
+            pads=[1, 0, 2, 1]>(x, w, offset, bias, mask) }""",
         19,
         w=normal(4, 3, 2, 3),
         bias=normal(4),

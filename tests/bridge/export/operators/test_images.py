@@ -64,3 +64,20 @@ def test_patches_and_kernels_for_each_sample():
         same=lambda x: per_sample(F.conv2d, x, padding="same", dilation=(2, 1)),
         transposed=lambda x: per_sample(F.conv_transpose2d, x, stride=2, output_padding=1),
     )
+
+
+def test_forms_that_the_exporter_gets_wrong():
+    up, volume = (
+        torch.nn.ConvTranspose2d(2, 3, 3, (2, 3), 1).requires_grad_(False),
+        torch.nn.Conv3d(1, 4, 1, bias=False),
+    )
+    normed = torch.nn.Sequential(torch.nn.Unflatten(1, (1, 2)), volume, torch.nn.BatchNorm3d(4))
+    check(
+        lambda h, w: (torch.randn(1, 2, h, w),),
+        ({2: "h", 3: "w"},),
+        {"h": (3, 8, 13), "w": (4, 9, 17)},
+        output_size=lambda x: up(x[:, :, ::2, ::3], output_size=x.shape[2:]),
+        unbatched=lambda x: up(x[0, :, ::2, ::3], output_size=x.shape[2:]),
+        no_bias=normed,
+        empty_vector=lambda x: torch.cat([x.new_empty(0), x.long(), (2 * x).long()], -2),
+    )

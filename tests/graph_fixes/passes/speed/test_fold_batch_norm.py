@@ -64,3 +64,11 @@ def test_a_norm_that_shifts_nothing_leaves_no_bias():
     )
     [convolution] = fixed(model, {"x": normal(2, 4, 3)}).graph.node
     assert len(convolution.input) == 2
+
+
+@pytest.mark.parametrize(("shape", "folds"), [((1, 3, 1), True), ((3, 1), True), ((3,), False)])
+def test_a_frozen_norm_is_folded_where_it_goes_by_channel(shape, folds):
+    text = """g (float[n, 4, 3] x) => (float[n, 3, 3] y) {
+        product = Conv(x, w) scaled = Mul(product, scale) y = Add(scaled, shift) }"""
+    model = parse(text, w=normal(3, 4, 1), scale=normal(*shape), shift=normal(*shape, seed=1))
+    assert (ops(fixed(model, {"x": normal(2, 4, 3)})) == ["Conv"]) == folds
