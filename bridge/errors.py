@@ -63,6 +63,9 @@ class ExportError(BridgeError):
 class FixError(BridgeError):
     """The graph holds something that TensorRT cannot take and no pass mends."""
 
+    # "pass <name>", where a pass itself failed.
+    stage = ""
+
 
 class PrecisionError(BridgeError):
     """The graph could not be converted to the precision that was asked for."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from graph_fixes.files import OLDEST_OPSET, load, to_proto
 from graph_fixes.model import Model
 from graph_fixes.origin import Origin
 from graph_fixes.passes import PASSES
+from graph_fixes.passes.speed import DISPENSABLE, left_out_note
 from graph_fixes.rewrite import Changes, Pass
 from graph_fixes.target import Target
 
@@ -83,5 +85,11 @@ def fix(
     For weights over 2 GB use `load`, `run_passes` and `save`.
     """
     model = load(onnx_model)
-    run_passes(model, target or Target(), passes)
+    try:
+        run_passes(model, target or Target(), passes)
+    except PassError as error:
+        if error.name not in DISPENSABLE:
+            raise
+        warnings.warn(left_out_note(error.name, repr(error.__cause__)), stacklevel=2)
+        return fix(onnx_model, target, [step for step in passes if step.name != error.name])
     return to_proto(model)

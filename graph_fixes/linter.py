@@ -32,6 +32,10 @@ class Finding:
 _MASK_IT = "keep the tensor's shape and mask it, with torch.where or masked_fill"
 _DATA_DEPENDENT = ("the size of its result depends on the data", _MASK_IT)
 _OUTSIDE = "write it with other tensor operators, or compute it outside the engine"
+_NAME_AXES = "name the axes, as in squeeze(1)"
+_MASK_STEPS = "write a for loop with no break, and mask the late steps with torch.where"
+_UNFOLD = "use F.unfold and max"
+_AVERAGE = "raise to the power, use avg_pool, and take the root"
 # What to write in place of an operator, by a word in its name.
 _ADVICE = {
     "NonMaxSuppression": "return boxes and scores, and suppress afterwards",
@@ -42,8 +46,17 @@ _ADVICE = {
     "Multinomial": "return the probabilities, and sample outside the engine",
     "Integer": "convert the float model",
     "QLinear": "convert the float model, or one quantized with QuantizeLinear and DequantizeLinear",
-    "RoiAlign": "sample the boxes with F.grid_sample",
-    "DeformConv": "sample with F.grid_sample, then apply a 1 x 1 convolution",
+    "RoiAlign": "give its inputs a known number of axes",
+    "DeformConv": "give it a kernel of a fixed shape",
+}
+# For a node that has no PyTorch line to change: the same advice in ONNX's terms.
+_ON_THE_GRAPH = {
+    _MASK_IT: "keep the tensor's shape and mask it with a Where node, or cut the graph here",
+    _OUTSIDE: "replace the node by other ONNX operators, or cut the graph here",
+    _NAME_AXES: "give the node its axes input",
+    _MASK_STEPS: "give the Loop a trip count alone, and mask the late steps with Where",
+    _UNFOLD: "drop the second output, or find it with Gather and ArgMax",
+    _AVERAGE: "use Pow, AveragePool and Pow",
 }
 
 
@@ -99,7 +112,7 @@ def _form(node: gs.Node, target: Target) -> Objection | None:
         and query.operand(node, 1) is None
         and not query.is_static(first.shape or ())
     ):
-        return "the number of axes of its result may vary", "name the axes, as in squeeze(1)"
+        return "the number of axes of its result may vary", _NAME_AXES
     if op == "Attention" and not is_fusable(node):
         return "TensorRT's attention lacks this form", "write it with matmul and softmax"
     if op in ("LSTM", "GRU", "RNN") and (attrs.get("layout") or attrs.get("input_forget")):
@@ -107,9 +120,9 @@ def _form(node: gs.Node, target: Target) -> Objection | None:
     if op.endswith("Pool") and any(step != 1 for step in attrs.get("dilations", ())):
         return "TensorRT's pooling has no dilation", "pool slices taken with a step"
     if op == "MaxPool" and any(not tensor.is_empty() for tensor in node.outputs[1:]):
-        return "TensorRT's pooling gives no indices", "use F.unfold and max"
+        return "TensorRT's pooling gives no indices", _UNFOLD
     if op == "LpPool" and attrs.get("p", 2) not in (1, 2):
-        return "TensorRT takes p = 1 or 2", "raise to the power, use avg_pool, and take the root"
+        return "TensorRT takes p = 1 or 2", _AVERAGE
     if op == "Resize":
         return _resize(attrs)
     if op in ("QuantizeLinear", "DequantizeLinear"):
@@ -141,7 +154,7 @@ def _objection(node: gs.Node, model: Model, target: Target) -> Objection | None:
         return why, "give both branches results of one shape"
     if node.op == "Loop" and misses_its_end(node, model, target):
         why = f"with dynamic shapes, {target.quirks.title} cannot stop this loop by counting"
-        return why, "write a for loop with no break, and mask the late steps with torch.where"
+        return why, _MASK_STEPS
     return next(filter(None, (check(node, target) for check in _CHECKS)), None)
 
 
@@ -164,5 +177,8 @@ def lint(model: Model, target: Target) -> list[Finding]:
             why, advice = objection
             if node.name in model.declined:
                 why = f"{why}, and {model.declined[node.name]}"
-            findings.append(Finding(node.name, node.op, model.origins.get(node.name), why, advice))
+            origin = model.origins.get(node.name)
+            if origin is None or origin.node:
+                advice = _ON_THE_GRAPH.get(advice, advice)
+            findings.append(Finding(node.name, node.op, origin, why, advice))
     return findings

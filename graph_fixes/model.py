@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ import onnx_graphsurgeon as gs
 import onnx_ir as ir
 
 from graph_fixes.origin import Origin
+
+_WIDEST = 160
 
 
 @dataclass
@@ -76,6 +79,17 @@ class Model:
         old, node.name = node.name, self.fresh_name(stem)
         if old in self.origins:
             self.origins[node.name] = self.origins[old]
+
+    def cite_nodes(self) -> None:
+        """A node with no source line becomes its own origin, which what replaces it inherits."""
+        for node in self.nodes():
+            results, operands = (
+                ", ".join(t.name for t in ts) for ts in (node.outputs, node.inputs)
+            )
+            text = textwrap.shorten(
+                f"{results} = {node.op}({operands})", _WIDEST, placeholder=" ..."
+            )
+            self.origins.setdefault(node.name, Origin(text=text, node=node.name))
 
     def remove_dead_nodes(self) -> None:
         self.graph.cleanup()

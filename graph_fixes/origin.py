@@ -31,13 +31,17 @@ class Origin:
     line: int = 0
     text: str = ""
     module: str = ""
+    # In an ONNX file that has no source lines: the node's name there.
+    node: str = ""
 
     def __str__(self) -> str:
+        if self.node:
+            return f"node {self.node}"
         place = f"{self.file}:{self.line}" if self.file else "unknown line"
         return f"{place} in {self.module}" if self.module else place
 
     def to_metadata(self) -> dict[str, str]:
-        return {METADATA_KEY: json.dumps(asdict(self))}
+        return {METADATA_KEY: json.dumps({k: v for k, v in asdict(self).items() if v})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Origin | None:

@@ -137,7 +137,7 @@ class BuildJob:
             places += [Place(origin, why) for origin in origins] or [Place(None, why)]
         return BuildError(
             f"TensorRT's {stage} refused the graph.",
-            f"Rewrite the lines above with other operators. {_WHOLE_LOG}",
+            f"Replace what is named above with other operators. {_WHOLE_LOG}",
             places,
         )
 

@@ -62,7 +62,7 @@ class Graph:
             boundary.make_bindable(model)
             # So that TensorRT's errors lead to a node, even where no source line is known.
             for node in model.nodes():
-                model.origins.setdefault(node.name, Origin(module=node.name))
+                model.origins.setdefault(node.name, Origin(node=node.name))
         elif self.runtime == EMULATED or query.BFLOAT16 in floats.float_types(model):
             floats.widen(model, rounding=self.runtime == EMULATED)
         return model

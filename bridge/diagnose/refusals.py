@@ -119,7 +119,7 @@ def _objections(
         try:
             _without(whole, known | {n for n in nodes if nodes[n].op in refused_ops}).build()
         except BuildError as error:
-            named = {p.origin.module: p for p in error.places if p.origin}
+            named = {p.origin.node: p for p in error.places if p.origin}
             new = {n: p for n, p in named.items() if n in nodes and n not in known}
             for name, place in new.items():
                 places.append(replace(place, origin=model.origins.get(name, place.origin)))

@@ -26,6 +26,7 @@ from bridge.errors import (
 )
 from bridge.export import existing_file, from_onnx
 from bridge.fix import chosen_passes, refusal
+from bridge.fix.dispensable import without_failing_passes
 from bridge.fix.passes import apply
 from bridge.options import Options
 from bridge.report import NOT_RUN, PASSED, Check, PassRecord
@@ -82,18 +83,24 @@ def fix_file(
     """
     options = options or Options()
     source, output = existing_file(source), Path(output).expanduser()
-    model = from_onnx.load(source)
+    unedited = from_onnx.load(source)
     files = reading.files_of(source)
     tensor_files.require_distinct([output, f"{output}.data"], [*files, inputs])
-    before, opset = _operators(model), reading.read_file(source).opset_imports.get("", 0)
+    before, opset = _operators(unedited), reading.read_file(source).opset_imports.get("", 0)
     target = _target(source, sizes, options)
-    applied = apply(model, target, chosen_passes(options))
+
+    def mended(options: Options, notes: list[str]) -> tuple[Model, list[PassRecord], list[str]]:
+        own = from_onnx.load(source) if notes else unedited
+        return own, apply(own, target, chosen_passes(options)), notes
+
+    model, applied, notes = without_failing_passes(mended, options)
     after = _operators(model)
     changed = {
         op: (before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]
     }
     findings = graph_fixes.lint(model, target)
     result = Repair(output, applied, changed, (before.total(), after.total()), findings)
+    result.notes += notes
     if model.opset != opset:
         result.notes.append(f"The opset was raised from {opset} to {model.opset}.")
     elif 0 < opset < graph_fixes.files.OLDEST_OPSET:

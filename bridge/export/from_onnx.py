@@ -31,6 +31,7 @@ NO_EXAMPLE = (
 
 def from_onnx(source: Path | onnx.ModelProto, request: Request) -> Exported:
     model = load(source)
+    model.cite_nodes()
     graph = model.graph
     if odd := [t.name for t in graph.outputs if t.dtype is None or t.dtype.kind in "OSU"]:
         raise ExportError(f"{', '.join(odd)}: an engine returns tensors of numbers only.")

@@ -46,8 +46,10 @@ def apply(model: Model, target: Target, passes: Sequence[Pass]) -> list[PassReco
     try:
         applied = graph_fixes.run_passes(model, target, passes)
     except graph_fixes.PassError as error:
-        raise FixError(
+        failure = FixError(
             f"The pass {error.name} failed. {summary(error.__cause__ or error)}",
             f'That is a fault of the pass. Options(skip_passes=["{error.name}"]) leaves it out.',
-        ) from error
+        )
+        failure.stage = f"pass {error.name}"
+        raise failure from error
     return [PassRecord(entry.name, entry.count, entry.origins) for entry in applied]

@@ -17,9 +17,10 @@ from bridge.errors import UsageError
 from bridge.export import Request, export
 from bridge.export.collector import collector_paused
 from bridge.fix import chosen_passes, fix
+from bridge.fix.dispensable import without_failing_passes
 from bridge.options import Options, require_choice
 from bridge.pipeline import choice
-from bridge.pipeline.attempt import Attempts
+from bridge.pipeline.attempt import Attempts, Candidate
 from bridge.pipeline.evidence import Evidence
 from bridge.pipeline.reuse import Entry
 from bridge.report import Report, Side
@@ -87,32 +88,35 @@ def _convert(
     on_building: Callable[[], None],
 ) -> tuple[cache.Workspace, Engine]:
     """A finished bundle in a working folder, and its engine."""
-    passes = chosen_passes(options)
+    chosen_passes(options)  # A wrong name is refused before the export.
     with stages("export", "exporting to ONNX"):
         exported = export(model, request)
     require_known_sizes(options, exported.profiles)
     if options.device is None:
         options = replace(options, device=exported.device)
 
-    report = Report(exported.name, exported.reference_name, notes=exported.notes)
-    report.seconds = stages.seconds
-    report.sides = [Side(side.condition, list(side.origins)) for side in exported.sides]
-    report.unserved = [each.condition for each in exported.signature.rejections]
-    report.notes += trt.cautions(options)
     verifier = Verifier(exported, make_inputs, options.tolerance, options.check_sizes)
 
-    with Evidence(exported, options) as evidence:
-        with stages("fix", "repairing the graph"):
-            fixed = fix(exported, passes, options)
-        evidence.fixed, report.passes = fixed.model, fixed.records
-        report.notes += fixed.notes
+    def checked(options: Options, notes: list[str]) -> Candidate:
+        passes = chosen_passes(options)
+        report = Report(exported.name, exported.reference_name, notes=[*exported.notes, *notes])
+        report.seconds = stages.seconds
+        report.sides = [Side(side.condition, list(side.origins)) for side in exported.sides]
+        report.unserved = [each.condition for each in exported.signature.rejections]
+        report.notes += trt.cautions(options)
+        with Evidence(exported, options) as evidence:
+            with stages("fix", "repairing the graph"):
+                fixed = fix(exported, passes, options)
+            evidence.fixed, report.passes = fixed.model, fixed.records
+            report.notes += fixed.notes
 
-        # Precision, build and verify; more than once where a precision needs a search.
-        attempts = Attempts(
-            exported, fixed, passes, verifier, report, options, stages, evidence, on_building
-        )
-        best = choice.best(attempts, precision)
+            # Precision, build and verify; more than once where a precision needs a search.
+            attempts = Attempts(
+                exported, fixed, passes, verifier, report, options, stages, evidence, on_building
+            )
+            return choice.best(attempts, precision)
 
+    best = without_failing_passes(checked, options)
     with stages("bundle", "writing the bundle"):
         best.engine.on_gpu.save_kernels(best.workspace.path)
         bundle.finish(best.workspace.path, best.manifest, best.engine.report, verifier.cases)

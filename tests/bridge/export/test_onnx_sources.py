@@ -84,3 +84,16 @@ def test_an_old_resize_by_computed_scales_keeps_its_meaning():
 def test_an_old_resize_converts(mode):
     model = resize(f'Resize<mode = "{mode}">(x, s)', 10, (0.6, 1.5))
     assert convert(model, (X,)).report.passed("graph")
+
+
+def test_a_file_with_no_source_lines_is_refused_at_its_own_node_in_its_own_terms():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[6] x) => (float[?] y) <float[1] zero = {0}> {
+            above = Greater(x, zero) some = Compress(x, above)
+            ["/head/Norm"] y = LpNormalization(some) }""")
+    with pytest.raises(bridge.FixError) as caught:
+        convert(model)
+
+    assert "node /head/Norm\n      y = LpNormalization(some)" in str(caught.value)
+    assert "Where node" in str(caught.value)
+    assert not any(word in str(caught.value.places) for word in ("torch", "unknown line"))
