@@ -45,7 +45,7 @@ _ADVICE = {
     "Bernoulli": "draw the random numbers outside, and pass them in",
     "Multinomial": "return the probabilities, and sample outside the engine",
     "Integer": "convert the float model",
-    "QLinear": "convert the float model, or one quantized with QuantizeLinear and DequantizeLinear",
+    "QLinear": "quantize with QuantizeLinear and DequantizeLinear nodes (the QDQ format)",
     "RoiAlign": "give its inputs a known number of axes",
     "DeformConv": "give it a kernel of a fixed shape",
 }

@@ -243,6 +243,18 @@ def lost_slice():
     return is_wrong(model, {"x": normal(4, 8)}, tolerance=1e-3)
 
 
+def narrow_convolution():
+    text = """g (float[2, 32, 16, 16] x) => (float[2, 32, 14, 14] y) {
+        q = QuantizeLinear(x, scale, zero)
+        image = DequantizeLinear(q, scale, zero)
+        kernel = DequantizeLinear(w, scale, zero)
+        y = Conv(image, kernel)
+    }"""
+    weight = (8 * normal(32, 32, 3, 3)).astype(np.int8)
+    model = parse(text, scale=np.array(0.125, "f4"), zero=np.array(0, np.int8), w=weight)
+    return plan_bytes(model) is None or is_wrong(model, {"x": normal(2, 32, 16, 16)})
+
+
 def changing_shapes():
     """Calls an engine of several products at another shape with each step."""
     rows = normal(256, 64).astype("f2")

@@ -15,6 +15,7 @@ from bridge.export.call_forms import refused_forms
 from bridge.export.dynamic import Axes, read_dynamic_shapes
 from bridge.export.exported import Exported, Request
 from bridge.export.profiles import example_sizes, read_profiles
+from bridge.export.quantizers import refuse_packed_layers
 from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
@@ -28,6 +29,7 @@ def from_torch(source: Any, request: Request) -> Exported:
     source = programs.load_program(source) if isinstance(source, Path) else source
     module = programs.as_module(source)
     call, axes = _read_example(source, module, request)
+    refuse_packed_layers(module, call)
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     profiles = read_profiles(request.profiles, axes, sizes)
     explorer = Explorer(module, call, axes, profiles, request.opset)

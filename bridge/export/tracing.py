@@ -25,6 +25,7 @@ from bridge.export.dynamic import Axes
 from bridge.export.experts import run_experts_densely
 from bridge.export.interceptions import INTERCEPTIONS
 from bridge.export.operators import detection
+from bridge.export.quantizers import fix_quantizers
 from bridge.export.scope import borrowed
 from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
@@ -98,6 +99,7 @@ def trace(
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
+        fix_quantizers(model)
         flat = _FlatModel(model, lambda inner, flat: _run(inner, flat, call, axes, ranges, record))
         spec = (tuple(dynamic),) if tensors else None
         try:

@@ -14,6 +14,9 @@ from bridge.report import PassRecord
 from bridge.signature import Limit, Signature
 from graph_fixes import Finding, Model, Pass, Target
 from graph_fixes.padded.outputs import expose_counts
+from graph_fixes.passes.lower.float_quantization import float_quantization
+
+_LINES_SHOWN = 3
 
 __all__ = ["DEFAULT_DATA_SIZE", "Fixed", "chosen_passes", "fix", "refusal", "repair", "target_for"]
 
@@ -48,7 +51,18 @@ def repair(
         f"has room for {limit.most} entries and raises past that; max_data_size sets the room."
         for limit in signature.limits
     ]
+    notes += [_in_floats(each) for each in records if each.name == float_quantization.name]
     return Fixed(model, signature, target, records, list(dict.fromkeys(notes))), findings
+
+
+def _in_floats(record: PassRecord) -> str:
+    places = "; ".join(map(str, record.lines[:_LINES_SHOWN]))
+    more = "; ..." if len(record.lines) > _LINES_SHOWN else ""
+    return (
+        f"TensorRT has no narrow form for {record.count} of the model's quantization steps "
+        f"({places}{more}). The engine computes the same quantized values in floats, so they make "
+        "it neither smaller nor faster."
+    )
 
 
 def _with_counts(signature: Signature, model: Model, most: int) -> Signature:

@@ -37,7 +37,7 @@ def converted(fixed: Model, precision: str | None, kept: Collection[str] = ()) -
         return model
     dtype = DTYPES[precision]
     narrowed = data_nodes(model) - set(kept) if dtype != floats.FLOAT32 else set()
-    narrowed |= _transposed_weights(model, narrowed) - set(kept)
+    narrowed |= _computed_weights(model, narrowed) - set(kept)
     if precision == "fp16":
         _saturate_masks(model, narrowed)
 
@@ -71,13 +71,16 @@ def kept_nodes(model: Model, kept: Mapping[str, str]) -> list[KeptNode]:
     ]
 
 
-def _transposed_weights(model: Model, narrowed: Collection[str]) -> set[str]:
-    """The Transposes that only narrowed layers read. A tied weight is then stored once."""
+def _computed_weights(model: Model, narrowed: Collection[str]) -> set[str]:
+    """The Transposes and DequantizeLinears of weights that only narrowed layers read.
+
+    A tied weight is then stored once, and a quantized one goes straight to its product.
+    """
     outputs = {tensor.name for graph in model.graphs() for tensor in graph.outputs}
     return {
         node.name
         for node in model.nodes()
-        if node.op == "Transpose"
+        if node.op in ("DequantizeLinear", "Transpose")
         and _is_weight(weight := node.outputs[0])
         and weight.name not in outputs
         and weight.outputs
@@ -124,5 +127,7 @@ def _is_weight(tensor: gs.Tensor) -> bool:
     """A matrix, unlike the vector of frequencies that positions are multiplied by."""
     if transpose := query.producer(tensor, "Transpose"):
         tensor = transpose.inputs[0]
+    if dequantize := query.producer(tensor, "DequantizeLinear"):
+        return isinstance(dequantize.inputs[0], gs.Constant) and query.rank(tensor) == 2
     is_float_constant = isinstance(tensor, gs.Constant) and tensor.dtype in query.FLOAT_TYPES
     return is_float_constant and sum(size > 1 for size in tensor.shape) > 1

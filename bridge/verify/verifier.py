@@ -17,7 +17,7 @@ from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, metrics, noise, points
+from bridge.verify import blame, inputs, metrics, noise, points, steps
 from bridge.verify.cases import Case, Outcome, Run, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
@@ -67,6 +67,7 @@ class Verifier:
             exported.example = self.inputs_at(points.example_point(exported))
             exported.notes.remove(NO_EXAMPLE)
             self._has_example = True
+        self._steps = steps.step_error(exported) if tolerance is None else None
 
     def tolerance(self, graph_precision: str) -> Tolerance:
         """The reference is no more exact than the model's own types."""
@@ -75,6 +76,7 @@ class Verifier:
 
     def _with_ties(self, default: Tolerance) -> Tolerance:
         """A score may be off by as much as an output may be as a whole."""
+        default = steps.allowing(self._steps, default)
         reach = default.overall or default.rtol / 10
         return replace(default, ties=reach) if self._is_choosing else default
 
@@ -101,6 +103,8 @@ class Verifier:
             report.notes.append(_REJECTED)
         if self._is_choosing:
             report.notes.append(_NEAR_TIES)
+        if self._steps:
+            report.notes.append(steps.note(self._steps))
         set_typical_magnitudes(self.cases)
         pairs = zip(self.cases, results, strict=True)
         failure = self._record([self.judge("graph", *pair, tolerance) for pair in pairs], report)

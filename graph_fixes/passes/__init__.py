@@ -9,20 +9,24 @@ from graph_fixes.passes.lower.centred_groups import centred_groups
 from graph_fixes.passes.lower.deform_conv import deform_conv
 from graph_fixes.passes.lower.empty_reductions import empty_reductions
 from graph_fixes.passes.lower.exact_sums import exact_sums
+from graph_fixes.passes.lower.float_quantization import float_quantization
 from graph_fixes.passes.lower.fold_patches import fold_patches
 from graph_fixes.passes.lower.fourier import fourier
 from graph_fixes.passes.lower.function_bodies import function_bodies
 from graph_fixes.passes.lower.implied_axes import implied_axes
 from graph_fixes.passes.lower.integer_math import integer_math
 from graph_fixes.passes.lower.keep_nan import keep_nan
+from graph_fixes.passes.lower.level_products import level_products
 from graph_fixes.passes.lower.long_scatter import long_scatter
 from graph_fixes.passes.lower.long_sort import long_sort
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
+from graph_fixes.passes.lower.narrow_weights import narrow_weights
 from graph_fixes.passes.lower.nearest_resize import nearest_resize
 from graph_fixes.passes.lower.open_clip import open_clip
 from graph_fixes.passes.lower.pool_nan import pool_nan
 from graph_fixes.passes.lower.pooling import pooling
+from graph_fixes.passes.lower.quantized_operators import quantized_operators
 from graph_fixes.passes.lower.recurrent_layout import recurrent_layout
 from graph_fixes.passes.lower.reshape_wildcard import reshape_wildcard
 from graph_fixes.passes.lower.roi_align import roi_align
@@ -50,7 +54,12 @@ PASSES = (
     sequences,
     lstm_weights,
     common_nodes,
+    narrow_weights,
     fold_constants,
+    # Quantization.
+    quantized_operators,
+    level_products,
+    float_quantization,
     # Operators that TensorRT refuses or gets wrong, spelled with others.
     implied_axes,
     branches,

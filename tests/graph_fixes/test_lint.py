@@ -24,17 +24,9 @@ def findings(model, target=None):
             y = Resize<mode="linear", antialias=1>(x, , , s) }}""",
             "antialias",
         ),
-        (
-            """(float[3] x) => (float[3] y) <float s = {0.1}, uint8 z = {128}> {
-            q = QuantizeLinear(x, s, z) y = Cast<to=1>(q) }""",
-            "symmetric",
-        ),
         ("(float[1,1,1,1,1,1,1,1,2] x) => (float[] y) { y = Exp(x) }", "9 axes"),
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", "strings"),
-        (
-            "(float[1,4,4] b, float[1,1,4] s) => (int64[n,3] y) { y = NonMaxSuppression(b, s) }",
-            "depends on the data",
-        ),
+        ("(int64 end) => (int64[n] y) <int64 one = {1}> { y = Range(one, end, one) }", "no shape"),
     ],
 )
 def test_lint_names_what_the_real_builder_refuses(text, why):

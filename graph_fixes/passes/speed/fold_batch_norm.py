@@ -15,7 +15,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from graph_fixes import query
+from graph_fixes import quantized, query
 from graph_fixes.build import Builder
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
@@ -25,6 +25,8 @@ def fold_batch_norm(node: gs.Node, edit: Rewriter) -> Replacement:
     scaling = query.producer(node.inputs[0], "Mul") if node.op == "Add" else node
     conv = query.producer(scaling.inputs[0], "Conv") if scaling else None
     if not scaling or not conv or node.attrs.get("training_mode") or len(node.outputs) > 1:
+        return None
+    if conv.name.startswith(quantized.ON_LEVELS):
         return None
     between, weight = (node.inputs[0], scaling.inputs[0]), conv.inputs[1]
     # A weight that other layers share must stay one weight.

@@ -192,7 +192,13 @@ def test_check_goes_on_past_the_first_refusal_of_tensorrt(tmp_path):
     text = """g (float[4, 4] x) => (float[4, 4] y) {
         q = QuantizeLinear(x, scale, zero) a = DequantizeLinear(q, scale, zero) y = Tanh(a) }"""
     model = graphs.parse(text, scale=np.array(0.1, np.float32), zero=np.array(3, np.int8))
-    ran = planted.command("check", planted.saved(model, tmp_path / "m.onnx"), "--json")
+    ran = planted.command(
+        "check",
+        planted.saved(model, tmp_path / "m.onnx"),
+        "--json",
+        "--skip-pass",
+        "float_quantization",
+    )
     assert [place["origin"]["line"] for place in ran.json["refused"]] == [1, 2]
 
 
