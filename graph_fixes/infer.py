@@ -60,6 +60,8 @@ def _by_onnx(node: gs.Node, opset: int) -> dict[str, onnx.TypeProto]:
         for tensor in inputs
         if isinstance(tensor, gs.Constant) and tensor.values.size <= _LARGEST_READ
     }
+    if node.op in ("GreaterOrEqual", "LessOrEqual"):
+        opset = max(opset, 16)  # Their older definitions have no rule for shapes.
     schema = onnx.defs.get_schema(node.op, opset)
     imports = [onnx.helper.make_opsetid("", opset)]
     try:

@@ -26,6 +26,7 @@ class Fault(enum.StrEnum):
     CONFUSED_PRODUCTS = enum.auto()
     NESTED_SUMS = enum.auto()
     LOST_SLICE = enum.auto()
+    UNIFORM_BIAS = enum.auto()
     NARROW_CONVOLUTION = enum.auto()
     # Worked around by the runtime.
     GROWING_CONTEXTS = enum.auto()

@@ -243,6 +243,11 @@ def lost_slice():
     return is_wrong(model, {"x": normal(4, 8)}, tolerance=1e-3)
 
 
+def uniform_bias():
+    text = "g (float[2, 32, 64] x) => (float[2, 32, 62] y) { a = Conv(x, w) y = Add(a, three) }"
+    return plan_bytes(parse(text, w=normal(32, 32, 3), three=np.array(3, "f4"))) is None
+
+
 def narrow_convolution():
     text = """g (float[2, 32, 16, 16] x) => (float[2, 32, 14, 14] y) {
         q = QuantizeLinear(x, scale, zero)

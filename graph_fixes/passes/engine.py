@@ -29,6 +29,7 @@ from graph_fixes.passes.workarounds.shifted_chains import shifted_chains
 from graph_fixes.passes.workarounds.short_chains import short_chains
 from graph_fixes.passes.workarounds.small_products import small_products
 from graph_fixes.passes.workarounds.subtracted_products import subtracted_products
+from graph_fixes.passes.workarounds.uniform_bias import uniform_bias
 
 # First, in a bucket's graph: for the nodes that padding adds, and for its fixed shapes.
 AFTER_PADDING = (
@@ -54,6 +55,7 @@ ENGINE_PASSES = (
     lost_slice,
     open_attention,
     pointwise_convolutions,
+    uniform_bias,
     crowded_scatter,
     subtracted_products,
     distinct_rows,
