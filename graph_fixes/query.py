@@ -147,6 +147,12 @@ def is_marker(node: gs.Node) -> bool:
     return node.name.startswith((TRIM, LIMIT))
 
 
+def is_suppression(node: gs.Node) -> bool:
+    """A NonMaxSuppression, or the loop that stands for one."""
+    is_loop = node.op == "Loop" and node.name.startswith(SUPPRESSION)
+    return is_loop or node.op == "NonMaxSuppression"
+
+
 def has_tag(tensor: gs.Tensor, tag: str) -> bool:
     node = producer(tensor)
     return node is not None and node.name.startswith(tag)

@@ -53,10 +53,14 @@ def check_case(folder: Path, manifest: bundle.Manifest, index: int, stage: str, 
     stored, names = manifest.cases[index], [spec.name for spec in manifest.signature.outputs]
     inputs, outputs = bundle.read_case(folder, manifest, index)
 
+    counted = {spec.name for spec in manifest.signature.outputs if 0 in dict(spec.trims)}
+
     def run_and_sample(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = run(inputs)
         for name, result in zip(names, results, strict=True):
-            if list(result.shape) != stored.shapes[name]:
+            # The number of rows is for `judge` to compare, where it depends on the data.
+            first = int(name in counted and sampled(result).shape == result.shape)
+            if list(result.shape)[first:] != stored.shapes[name][first:]:
                 shapes = f"{list(result.shape)}, not {stored.shapes[name]}"
                 raise RunError(f"Output {name} has shape {shapes}.")
         return list(map(sampled, results))

@@ -14,11 +14,13 @@ _LAYERS = frozenset(
 
 def geometry(model: Model) -> list[gs.Node]:
     """From the layers that predict them to suppression or interpolation, and what follows alone."""
-    ends = [node for node in model.nodes() if _is_suppression(node) or _is_between_pixels(node)]
+    ends = [
+        node for node in model.nodes() if query.is_suppression(node) or _is_between_pixels(node)
+    ]
     if not ends:
         return []
     found = {node.name: node for node in ends}
-    for loop in filter(_is_suppression, ends):
+    for loop in filter(query.has_subgraphs, ends):
         found |= {node.name: node for node in loop.attrs["body"].nodes}
     # A loop's body knows what it reads from outside by name alone.
     makers = {tensor.name: node for node in model.nodes() for tensor in node.outputs}
@@ -44,10 +46,6 @@ def geometry(model: Model) -> list[gs.Node]:
             found[node.name] = node
             places.update(tensor.name for tensor in node.outputs)
     return list(found.values())
-
-
-def _is_suppression(node: gs.Node) -> bool:
-    return node.op == "Loop" and node.name.startswith(query.SUPPRESSION)
 
 
 def _is_between_pixels(node: gs.Node) -> bool:

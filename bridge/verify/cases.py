@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -28,8 +29,16 @@ class Case:
     typical: dict[str, float] = field(default_factory=dict)
 
 
-# From the outputs that differ, by name, to the same with what near ties account for put right.
-Excuse = Callable[[Case, Mapping[str, np.ndarray], Tolerance], Mapping[str, np.ndarray]]
+class Excuse(Protocol):
+    def __call__(
+        self, case: Case, differing: Mapping[str, np.ndarray], tolerance: Tolerance
+    ) -> Mapping[str, np.ndarray]:
+        """The outputs that differ, with what near ties account for put right."""
+
+    def lists(
+        self, case: Case, outputs: Mapping[str, np.ndarray], tolerance: Tolerance
+    ) -> tuple[Mapping[str, np.ndarray], int]:
+        """The lists of detections that near ties account for, put right; and the rows changed."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,11 @@ def judge(
 
     outputs = dict(zip(case.expected, result, strict=True))
     differences, excused = measured(outputs), 0
+    changed_rows = 0
+    if ties and tolerance.ties and any(found.problem for found in differences.values()):
+        lists, changed_rows = ties.lists(case, outputs, tolerance)
+        outputs |= lists
+        differences |= measured(lists)
     differing = {name: outputs[name] for name in outputs if differences[name].problem}
     is_comparable = all(
         (actual.shape, actual.dtype) == (case.expected[name].shape, case.expected[name].dtype)
@@ -99,4 +113,5 @@ def judge(
         note = f"Output {worst} {problem}."
         return Outcome(Check(stage, case.sizes, FAILED, figures[0], figures[1], note), worst)
     note = f"Near ties account for {excused} elements." if excused else ""
+    note = f"Near ties add or drop {changed_rows} detections." if changed_rows else note
     return Outcome(Check(stage, case.sizes, PASSED, figures[0], figures[1], note))

@@ -23,6 +23,11 @@ def rounded_choices(model: Model) -> Iterator[gs.Node]:
     return _choices(model.graph, set())
 
 
+def has_choices(model: Model) -> bool:
+    suppresses = any(map(query.is_suppression, model.graph.nodes))
+    return any(rounded_choices(model)) or (suppresses and has_products(model))
+
+
 def _choices(graph: gs.Graph, rounded: set[str]) -> Iterator[gs.Node]:
     for node in graph.nodes:
         read = query.operands(node)

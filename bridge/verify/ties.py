@@ -21,6 +21,7 @@ from bridge.shapes import Profile
 from bridge.signature import Input, Signature
 from bridge.verify import metrics, noise
 from bridge.verify.cases import Case
+from bridge.verify.detections import Detections
 from bridge.verify.graph_runner import running
 from graph_fixes import Model, floats, query
 from graph_fixes.build import Builder
@@ -50,12 +51,20 @@ class NearTies:
         self._signature = signature
         self._profiles = profiles
         self._view = view
+        self._detections = Detections(load, signature, profiles)
         self._remembered: tuple[Case, float, list[Outputs]] | None = None
+
+    def lists(
+        self, case: Case, outputs: Mapping[str, np.ndarray], tolerance: Tolerance
+    ) -> tuple[Mapping[str, np.ndarray], int]:
+        return self._detections(case, outputs, tolerance)
 
     def __call__(
         self, case: Case, differing: Mapping[str, np.ndarray], tolerance: Tolerance
     ) -> dict[str, np.ndarray]:
         """The outputs in `differing`, less what near ties account for."""
+        if all(map(self._detections.is_column, differing)):
+            return dict(differing)
         runs = self._runs(case, tolerance.ties)
         try:
             plain = dict(zip(case.expected, next(runs), strict=True))

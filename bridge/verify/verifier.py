@@ -58,7 +58,7 @@ class Verifier:
         self._make_inputs = make_inputs
         self._tolerance = tolerance
         self._own_precision = precision.precision_of(exported.model)
-        self._is_choosing = tolerance is None and any(noise.rounded_choices(exported.model))
+        self._is_choosing = tolerance is None and noise.has_choices(exported.model)
         # On the graph from before any pass, so that no pass can make its own excuse.
         ties = NearTies(lambda: exported.model, exported.signature, exported.profiles)
         self.judge = functools.partial(judge, ties=ties)

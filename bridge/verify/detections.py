@@ -1,0 +1,202 @@
+"""Compares lists of detections, in which rounding may add, drop or swap rows.
+
+A score near a threshold, two scores that nearly tie, or an overlap near the limit each change which
+rows there are. So rows are paired by their values, and a copy of the graph whose last layers are
+off by as much as rounding allows shows which may come and go. The others have no excuse.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+import graph_fixes
+from bridge.errors import RunError
+from bridge.nesting import Tree
+from bridge.options import Tolerance
+from bridge.shapes import Profile
+from bridge.signature import Input, Signature
+from bridge.verify import metrics
+from bridge.verify.cases import Case
+from bridge.verify.graph_runner import running
+from graph_fixes import Model, floats, query
+from graph_fixes.build import Builder
+
+# The noise of each run is the sine of an element's position times one of these.
+_FREQUENCIES = (1.7137, 2.3911, 4.1213, 5.3307)
+# So few runs miss some rows that can change, and do not show the most that can.
+_UNSEEN_SHARE, _MARGIN = 0.05, 2
+# However unsteady the model is, a result with more rows changed than this shows nothing.
+_MOST_SHARE, _FEW_ROWS = 0.5, 3
+
+Outputs = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    # For each expected row, the row found that equals it, or -1.
+    partners: np.ndarray
+    rows_found: int
+
+    @property
+    def lost(self) -> np.ndarray:
+        return self.partners < 0
+
+    @property
+    def changed(self) -> int:
+        return max(self.rows_found, len(self.partners)) - int(np.sum(~self.lost))
+
+    @property
+    def disorder(self) -> int:
+        """The furthest that a row has moved among those that are paired."""
+        order = np.argsort(self.partners[~self.lost])
+        return int(np.abs(order - np.arange(len(order))).max(initial=0))
+
+
+class Detections:
+    """Nothing is loaded or run until a list differs."""
+
+    def __init__(
+        self, load: Callable[[], Model], signature: Signature, profiles: Sequence[Profile]
+    ) -> None:
+        self._load, self._signature, self._profiles = load, signature, profiles
+        self._remembered: list[tuple[Case, float, list[Outputs]]] = []
+
+    def __call__(
+        self, case: Case, outputs: Outputs, tolerance: Tolerance
+    ) -> tuple[dict[str, np.ndarray], int]:
+        """The lists that rounding accounts for, in the expected order; the rows changed."""
+        aligned, changed = {}, 0
+        for names in self._lists(self._signature.result, case, outputs):
+            expected = {name: case.expected[name] for name in names}
+            pair = functools.partial(_paired, expected, tolerance=tolerance, typical=case.typical)
+            found = pair(outputs)
+            if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
+                continue
+            is_plain = not found.changed and not found.disorder
+            if is_plain or _is_like(found, list(map(pair, self._runs(case, tolerance.ties)))):
+                changed += found.changed
+                for name, rows in expected.items():
+                    aligned[name] = rows.copy()
+                    aligned[name][~found.lost] = outputs[name][found.partners[~found.lost]]
+        return aligned, changed
+
+    def is_column(self, name: str) -> bool:
+        """Whether the output has a row for each detection."""
+        shape = next(spec.shape for spec in self._signature.outputs if spec.name == name)
+        return bool(shape and shape[0] is None and self._probe)
+
+    def _lists(self, result: Tree, case: Case, outputs: Outputs) -> Iterator[list[str]]:
+        """Outputs that are returned side by side, with as many rows, are the columns of one."""
+        lists: dict[tuple[int, int], list[str]] = {}
+        for child in [result] if result.kind == "tensor" else result.children:
+            if child.kind != "tensor":
+                yield from self._lists(child, case, outputs)
+            elif self.is_column(name := child.value):
+                one, other = outputs[name], case.expected[name]
+                if (one.shape[1:], one.dtype) == (other.shape[1:], other.dtype):
+                    lists.setdefault((len(one), len(other)), []).append(name)
+        yield from lists.values()
+
+    def _runs(self, case: Case, reach: float) -> list[Outputs]:
+        for known, known_reach, runs in self._remembered:
+            if known is case and known_reach == reach:
+                return runs
+        assert self._probe is not None
+        try:
+            with running(*self._probe, self._profiles) as run:
+                settings = (np.array([each, reach], np.float32) for each in _FREQUENCIES)
+                results = [run([*case.inputs, setting]) for setting in settings]
+        except RunError:
+            results = []
+        runs = [dict(zip(case.expected, result, strict=True)) for result in results]
+        self._remembered.append((case, reach, runs))
+        return runs
+
+    @functools.cached_property
+    def _probe(self) -> tuple[Model, Signature] | None:
+        """The graph with one more input: the frequency and the size of the noise."""
+        model = self._load()
+        if not any(map(query.is_suppression, model.graph.nodes)):
+            return None
+        model = graph_fixes.clone(model)
+        floats.widen(model)
+        setting = gs.Variable(model.fresh_name("noise"), floats.FLOAT32, [2])
+        last, edit = _last_layers(model), Builder(model, None)
+        for node in model.graph.nodes:
+            edit.nodes.append(node)
+            if node.name in last:
+                _disturb(node, setting, edit)
+        model.graph.nodes, model.graph.inputs = edit.nodes, [*model.graph.inputs, setting]
+        more = Input(setting.name, "float32", "float32", (2,))
+        return model, replace(self._signature, inputs=(*self._signature.inputs, more))
+
+
+def _is_like(found: _Pairing, runs: Sequence[_Pairing]) -> bool:
+    if not runs:
+        return False
+    most = max(run.changed for run in runs)
+    is_steady = ~np.any([run.lost for run in runs], axis=0)
+    unseen = np.ceil(_UNSEEN_SHARE * np.sum(~is_steady))
+    return bool(
+        found.changed <= _MARGIN * most
+        and np.sum(found.lost & is_steady) <= unseen
+        and found.disorder <= _MARGIN * max(run.disorder for run in runs)
+    )
+
+
+def _paired(
+    expected: Outputs, found: Outputs, tolerance: Tolerance, typical: Mapping[str, float]
+) -> _Pairing:
+    """Each row takes the nearest that is free. The narrow columns rule out most."""
+    names = sorted(expected, key=lambda name: expected[name].size)
+    is_free = np.ones(min(len(found[name]) for name in names), bool)
+    partners = np.full(len(expected[names[0]]), -1)
+    for row in range(len(partners)):
+        candidates = np.flatnonzero(is_free)
+        distances = np.zeros(len(candidates))
+        for name in names:
+            others, own = found[name][candidates], expected[name][row : row + 1]
+            axes = tuple(range(1, own.ndim))
+            is_close = metrics.close(others, own, tolerance, typical[name]).all(axes)
+            apart = np.nan_to_num(metrics.distance(others, own)).sum(axes) / (typical[name] or 1)
+            candidates, distances = candidates[is_close], (distances + apart)[is_close]
+        if len(candidates):
+            partners[row] = candidates[np.argmin(distances)]
+            is_free[partners[row]] = False
+    return _Pairing(partners, len(is_free))
+
+
+def _last_layers(model: Model) -> set[str]:
+    """Those whose results reach a suppression or an output by way of no other layer."""
+    wanted, found = {tensor.name for tensor in model.graph.outputs}, set()
+    for node in reversed(model.graph.nodes):
+        is_read = query.is_suppression(node) or any(t.name in wanted for t in node.outputs)
+        if is_read and node.op in ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
+            found.add(node.name)
+        elif is_read and node.op not in query.READS_NO_VALUES:
+            wanted.update(t.name for t in (*query.operands(node), *query.captured(node)))
+    return found
+
+
+def _disturb(layer: gs.Node, setting: gs.Tensor, edit: Builder) -> None:
+    result = layer.outputs[0]
+    if result.dtype != floats.FLOAT32:
+        return
+    plain = layer.outputs[0] = gs.Variable(
+        edit.model.fresh_name("plain"), result.dtype, result.shape
+    )
+    frequency, reach = (edit.op("Gather", setting, index) for index in (0, 1))
+    places = edit.cast(
+        edit.op("Range", 1, edit.op("Add", edit.op("Size", plain), 1), 1), np.float32
+    )
+    wave = edit.op("Sin", edit.op("Mul", places, frequency))
+    wave = edit.op("Reshape", wave, edit.op("Shape", plain))
+    typical = edit.op("Sqrt", edit.op("ReduceMean", edit.op("Mul", plain, plain), keepdims=0))
+    size = edit.op("Mul", edit.op("Max", edit.op("Abs", plain), typical), reach)
+    noise = edit.op("Mul", wave, size)
+    edit.nodes.append(edit.model.new_node("Add", [plain, noise], [result], {}, like=layer))
