@@ -8,6 +8,7 @@ off by as much as rounding allows shows which may come and go. The others have n
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,8 @@ _FREQUENCIES = (1.7137, 2.3911, 4.1213, 5.3307)
 _UNSEEN_SHARE, _MARGIN = 0.05, 2
 # However unsteady the model is, a result with more rows changed than this shows nothing.
 _MOST_SHARE, _FEW_ROWS = 0.5, 3
+# How torch names a size that depends on the data.
+_FROM_DATA = re.compile(r"\bu\d+\b")
 
 Outputs = Mapping[str, np.ndarray]
 
@@ -88,7 +91,8 @@ class Detections:
     def is_column(self, name: str) -> bool:
         """Whether the output has a row for each detection."""
         shape = next(spec.shape for spec in self._signature.outputs if spec.name == name)
-        return bool(shape and shape[0] is None and self._probe)
+        is_counted = shape and (shape[0] is None or _FROM_DATA.search(str(shape[0])))
+        return bool(is_counted and self._probe)
 
     def _lists(self, result: Tree, case: Case, outputs: Outputs) -> Iterator[list[str]]:
         """Outputs that are returned side by side, with as many rows, are the columns of one."""
