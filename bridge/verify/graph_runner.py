@@ -16,8 +16,10 @@ from bridge.runtime import Engine, OnnxRuntimeBackend
 from bridge.shapes import Profile
 from bridge.signature import Signature
 from bridge.verify.cases import Run
-from graph_fixes import Model, floats, query
+from graph_fixes import Model, Target, floats, query
 from graph_fixes.pages import release_pages
+from graph_fixes.passes.lower.deform_conv import deform_conv
+from graph_fixes.passes.lower.roi_align import roi_align
 
 
 @contextlib.contextmanager
@@ -35,6 +37,10 @@ def running(model: Model, signature: Signature, profiles: Sequence[Profile]) -> 
 @contextlib.contextmanager
 def backend_of(model: Model, signature: Signature) -> Iterator[OnnxRuntimeBackend]:
     """Half-precision values are really rounded."""
+    if any(node.op in ("DeformConv", "RoiAlign") for node in model.nodes()):
+        # onnxruntime lacks these at some opsets.
+        model = graph_fixes.clone(model)
+        graph_fixes.run_passes(model, Target(), [roi_align, deform_conv])
     if floats.float_types(model) & set(query.HALF_TYPES):
         model = graph_fixes.clone(model)
         floats.widen(model, rounding=True)
