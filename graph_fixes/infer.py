@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.model import Model
-from graph_fixes.sizes import sizes
+from graph_fixes.sizes import Size, sizes
 from graph_fixes.target import Dim
 
 _LARGEST_READ = 64
@@ -82,6 +82,8 @@ def _by_sizes(node: gs.Node) -> list[Dim] | None:
     ):
         limit = sizes(node.inputs[1])
         return [limit[0].dim] if limit and limit[0].nonnegative else None
+    if node.op == "Pad" and query.operand(node, 3) is None:
+        return _unpadded(node.inputs[0].shape, sizes(query.operand(node, 1)))
     if node.op not in ("ConstantOfShape", "Expand", "Reshape"):
         return None
     wanted = sizes(node.inputs[-1])
@@ -99,6 +101,14 @@ def _by_sizes(node: gs.Node) -> list[Dim] | None:
         (given[axis] if given is not None and axis < len(given) else None) if dim == 0 else dim
         for axis, dim in enumerate(dims)
     ]
+
+
+def _unpadded(shape: Sequence[Dim] | None, widths: list[Size] | None) -> list[Dim] | None:
+    """The axes that a Pad leaves as they are."""
+    if shape is None or widths is None or len(widths) != 2 * len(shape):
+        return None
+    sides = zip(shape, widths, widths[len(shape) :], strict=False)
+    return [dim if before.number == after.number == 0 else None for dim, before, after in sides]
 
 
 def _broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> list[Dim]:

@@ -41,6 +41,7 @@ from graph_fixes.passes.tidy.common_nodes import common_nodes
 from graph_fixes.passes.tidy.fold_constants import fold_constants
 from graph_fixes.passes.tidy.lstm_weights import lstm_weights
 from graph_fixes.passes.tidy.no_ops import no_ops
+from graph_fixes.passes.tidy.pad_widths import pad_widths
 from graph_fixes.passes.tidy.sequences import sequences
 from graph_fixes.passes.workarounds.branches import branches
 from graph_fixes.passes.workarounds.counted_loop import counted_loop
@@ -56,6 +57,7 @@ PASSES = (
     common_nodes,
     narrow_weights,
     fold_constants,
+    pad_widths,
     # Quantization.
     quantized_operators,
     level_products,
