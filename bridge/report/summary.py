@@ -16,6 +16,8 @@ from graph_fixes import Origin
 # So that a verdict stays a line or two. `rejected` holds them all.
 _MOST_SIZES_NAMED = 3
 
+_MOST_KEPT_LINES = 8
+
 
 @dataclass
 class Report:
@@ -124,10 +126,23 @@ class Report:
             why = next(iter(reasons), "verification is turned off")
             warnings.warn(f"{self.model} is not verified, since no check ran: {why}", stacklevel=3)
 
+    def _kept_lines(self) -> list[str]:
+        """A reason that holds for many lines is given once. The page lists them all."""
+        by_reason: dict[str, dict[str, None]] = {}
+        for node in self.kept_float32:
+            by_reason.setdefault(node.why, {})[str(node.line)] = None
+        lines = []
+        for why, (first, *others) in by_reason.items():
+            if len(others) < _MOST_KEPT_LINES:
+                lines += [f"{place}: {why}" for place in (first, *others)]
+            else:
+                lines.append(f"{first} and {len(others)} more places: {why}")
+        return lines
+
     def __str__(self) -> str:
         passes = ", ".join(f"{entry.name} ({entry.count})" for entry in self.passes)
         times = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items())
-        kept = dict.fromkeys(f"{node.line}: {node.why}" for node in self.kept_float32)
+        kept = self._kept_lines()
         return "\n".join(
             [
                 f"{self.model}, {self.precision}: {self.verdict}",

@@ -27,10 +27,11 @@ from bridge.verify.graph_runner import running
 from graph_fixes import Model, floats, query
 from graph_fixes.build import Builder
 
-# The noise of each run is the sine of an element's position times one of these.
-_FREQUENCIES = (1.7137, 2.3911, 4.1213, 5.3307)
+# The noise of each run is the sine of an element's position times one of these. Each has its
+# opposite, so that a value near a limit is pushed both ways.
+_FREQUENCIES = (1.7137, -1.7137, 2.3911, -2.3911, 0.8219, -0.8219)
 # So few runs miss some rows that can change, and do not show the most that can.
-_UNSEEN_SHARE, _MARGIN = 0.05, 2
+_UNSEEN_SHARE, _MARGIN = 0.2, 2
 # However unsteady the model is, a result with more rows changed than this shows nothing.
 _MOST_SHARE, _FEW_ROWS = 0.5, 3
 # How torch names a size that depends on the data.
@@ -54,10 +55,18 @@ class _Pairing:
         return max(self.rows_found, len(self.partners)) - int(np.sum(~self.lost))
 
     @property
-    def disorder(self) -> int:
-        """The furthest that a row has moved among those that are paired."""
-        order = np.argsort(self.partners[~self.lost])
-        return int(np.abs(order - np.arange(len(order))).max(initial=0))
+    def added(self) -> int:
+        return self.rows_found - int(np.sum(~self.lost))
+
+    @property
+    def moves(self) -> np.ndarray:
+        """How far each row is from its place, among those that are paired."""
+        moves, ranks = (
+            np.zeros(len(self.partners), int),
+            self.partners[~self.lost].argsort().argsort(),
+        )
+        moves[~self.lost] = np.abs(ranks - np.arange(len(ranks)))
+        return moves
 
 
 class Detections:
@@ -80,7 +89,7 @@ class Detections:
             found = pair(outputs)
             if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
                 continue
-            is_plain = not found.changed and not found.disorder
+            is_plain = not found.changed and not found.moves.any()
             if is_plain or _is_like(found, list(map(pair, self._runs(case, tolerance.ties)))):
                 changed += found.changed
                 for name, rows in expected.items():
@@ -143,14 +152,18 @@ class Detections:
 def _is_like(found: _Pairing, runs: Sequence[_Pairing]) -> bool:
     if not runs:
         return False
-    most = max(run.changed for run in runs)
-    is_steady = ~np.any([run.lost for run in runs], axis=0)
-    unseen = np.ceil(_UNSEEN_SHARE * np.sum(~is_steady))
+    may_go = np.any([run.lost for run in runs], axis=0)
+    may_move = np.any([run.lost | (run.moves > 0) for run in runs], axis=0)
     return bool(
-        found.changed <= _MARGIN * most
-        and np.sum(found.lost & is_steady) <= unseen
-        and found.disorder <= _MARGIN * max(run.disorder for run in runs)
+        _is_within(found.lost, may_go)
+        and _is_within(found.moves > 0, may_move)
+        and found.added <= _MARGIN * max(run.added for run in runs)
+        and found.moves.max(initial=0) <= _MARGIN * max(run.moves.max(initial=0) for run in runs)
     )
+
+
+def _is_within(rows: np.ndarray, shown: np.ndarray) -> bool:
+    return bool(np.sum(rows & ~shown) <= _UNSEEN_SHARE * np.sum(shown))
 
 
 def _paired(
