@@ -23,6 +23,7 @@ from bridge.export.quantizers import refuse_packed_layers
 from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
+from bridge.export.slice_ends import clamping_slices
 from bridge.export.translate import DrawsError
 from bridge.export.trial import eager_error
 from bridge.export.unseen.state import TensorStateError
@@ -42,8 +43,9 @@ def from_torch(given: Any, request: Request) -> Exported:
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     _require_right_decompositions(module, call, request)
     source = Source(module, call, axes, read_profiles(request.profiles, axes, sizes))
-    while not isinstance(found := _attempt(source, request), Exported):
-        source = found
+    with clamping_slices():
+        while not isinstance(found := _attempt(source, request), Exported):
+            source = found
     return replace(found, name=name, notes=[*found.notes, *_training_notes(given)])
 
 
@@ -53,7 +55,7 @@ def _attempt(source: Source, request: Request) -> Exported | Source:
         exported = _exported(source, request)
     except DrawsError as error:
         if source.call.ports.seed or not request.options.noise:
-            raise ExportError(error.cause, error.advice, error.places) from None
+            raise ExportError(error.cause, error.advice, error.places) from error.__cause__
         return source.seeded()
     except TensorStateError as error:
         most = request.options.max_data_size or DEFAULT_DATA_SIZE

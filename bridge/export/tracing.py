@@ -32,6 +32,7 @@ from bridge.export.operators import detection
 from bridge.export.operators.rules import Rule
 from bridge.export.quantizers import fix_quantizers
 from bridge.export.scope import borrowed
+from bridge.export.size_tensors import SizeTensors, whole_buffers
 from bridge.export.unseen import Sightings, watching
 from bridge.nesting import Tree
 from bridge.runtime import arrays
@@ -46,6 +47,8 @@ MODEL_ATTRIBUTE = "model"
 class Trace:
     # The result of an earlier trace, at other sizes.
     like: Tree | None = None
+    # The values of the buffers that hold one integer.
+    buffers: Mapping[str, int] = field(default_factory=dict)
     program: torch.export.ExportedProgram = field(init=False)
     result: Tree = field(init=False)
     # Output name -> the type that the model returns it in.
@@ -115,7 +118,7 @@ def trace(
                 if low < high
             }
         )
-    record = Trace(like)
+    record = Trace(like, whole_buffers(model))
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
@@ -180,6 +183,7 @@ def _run(
         _Tracing(),
         detection.intercepted(),
         flow.running(),
+        SizeTensors(model, record.buffers, list(itertools.chain(*record.input_shapes))),
         call.ports.supplied(model, tensors, flow.carried) as new_state,
         substituting(aids.decompositions),
         following_numpy() if aids.follows_numpy else contextlib.nullcontext(),
