@@ -27,6 +27,7 @@ from bridge.export.slice_ends import clamping_slices
 from bridge.export.translate import DrawsError
 from bridge.export.trial import eager_error
 from bridge.export.unseen.state import TensorStateError
+from bridge.export.unseen.writes import refuse_writes
 from bridge.options import DEFAULT_DATA_SIZE
 from bridge.runtime import arrays
 from bridge.shapes import Profile, Range
@@ -62,6 +63,9 @@ def _attempt(source: Source, request: Request) -> Exported | Source:
         if (stateful := with_state(source, error.names, error.sizes, most)) is None:
             raise error.refused from None
         return stateful
+    except ExportError as error:
+        refuse_writes(source, error)
+        raise
     reached = reached_ranges(source, exported.signature.outputs, exported.profiles)
     if lower := {n: r for n, r in reached.items() if r[0] < source.profiles[0].ranges[n][0]}:
         return source.with_ranges(lower)

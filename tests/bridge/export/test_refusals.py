@@ -109,3 +109,20 @@ def test_what_no_output_needs_is_not_refused():
         return nn.functional.dropout(x, 0.0, training=True) + 1
 
     assert_matches(convert(unused, (torch.eye(2),)), unused, torch.randn(2, 2))
+
+
+@pytest.mark.parametrize("kind", ["attribute", "data"])
+def test_a_copy_into_what_is_no_buffer_is_refused_at_its_line(kind):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plain, self.weight = torch.ones(4), torch.nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            scale = self.weight.data if kind == "data" else self.plain
+            scale.copy_(x.mean(0))
+            return x * scale
+
+    with pytest.raises(bridge.ExportError, match="is no buffer") as caught:
+        convert(Model(), (torch.randn(2, 4),))
+    assert [place.origin.text for place in caught.value.places] == ["scale.copy_(x.mean(0))"]
