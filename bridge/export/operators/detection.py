@@ -45,6 +45,17 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     return _kept(boxes + idxs.long().float().unsqueeze(1) * distance, scores, iou_threshold)
 
 
+def roi_align(input: Tensor, rois: Tensor, spatial_scale: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A feature pyramid works its scales out from the sizes, and the operator takes a number."""
+    if isinstance(spatial_scale, torch.SymFloat):
+        is_corner = torch.arange(rois.shape[1], device=rois.device) > 0
+        rois, spatial_scale = (
+            rois * torch.where(is_corner, rois.new_full((), spatial_scale), 1),
+            1.0,
+        )
+    return torch.ops.torchvision.roi_align.default(input, rois, spatial_scale, *args, **kwargs)
+
+
 class _Intercepting(TorchFunctionMode):
     def __init__(self, rules: dict[Any, Rule]) -> None:
         super().__init__()
@@ -81,9 +92,9 @@ def intercepted() -> Iterator[None]:
     if (ops := sys.modules.get("torchvision.ops")) is None:
         yield
         return
-    operator = torch.ops.torchvision.nms
-    with (
-        _overridable(ops.batched_nms) as batched,
-        _Intercepting({operator: nms, operator.default: nms, batched: batched_nms}),
-    ):
+    rules: dict[Any, Rule] = {}
+    for rule in (nms, roi_align):
+        operator = getattr(torch.ops.torchvision, rule.__name__)
+        rules |= {operator: rule, operator.default: rule}
+    with _overridable(ops.batched_nms) as batched, _Intercepting({**rules, batched: batched_nms}):
         yield

@@ -151,3 +151,12 @@ def expm1(input: Tensor) -> Tensor:
     x = floating(input)
     series = x * (1 + x * (1 / 2 + x / 6))
     return torch.where(x.abs() < 0.01, series, x.exp() - 1).to(input.dtype)
+
+
+@RULES.decomposes(aten.log2.default)
+def log2(x: Tensor) -> Tensor:
+    """Exact at powers of two, where a quotient of logarithms may fall short and `int` drop one."""
+    wide = x if x.dtype == torch.float64 else x.float()
+    plain = wide.log() / math.log(2)
+    result = torch.where(2.0 ** plain.round() == wide, plain.round(), plain)
+    return result.to(x.dtype) if x.is_floating_point() else result

@@ -103,6 +103,8 @@ def _is_across(node: gs.Node) -> bool:
     """Whether the node works on each row of a matrix by itself."""
     if node.op == "Cast" or query.rank(node.inputs[0]) != 2:
         return node.op == "Cast"
+    if node.op == "Mul":
+        return query.rank(node.inputs[1]) in (0, 1)
     if not all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:]):
         return False
     axes = query.integers(query.operand(node, 3 if node.op == "Slice" else 1))
@@ -111,7 +113,7 @@ def _is_across(node: gs.Node) -> bool:
 
 def _source(tensor: gs.Tensor, mask: gs.Tensor) -> tuple[gs.Tensor, list[gs.Node]] | None:
     steps: list[gs.Node] = []
-    while node := query.producer(tensor, "Cast", "Gather", "GatherND", "Slice", "Squeeze"):
+    while node := query.producer(tensor, "Cast", "Gather", "GatherND", "Mul", "Slice", "Squeeze"):
         is_lookup = node.op.startswith("Gather") and not any(node.attrs.values())
         if is_lookup and _mask_of(node.inputs[1]) is mask:
             return node.inputs[0], steps
