@@ -45,6 +45,25 @@ def test_pooling_of_regions():
     )
 
 
+def test_a_pyramid_whose_scales_follow_from_dynamic_sizes():
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pool = ops.MultiScaleRoIAlign(
+                ["a", "b"], 3, 2, canonical_scale=16, canonical_level=2
+            )
+
+        def forward(self, x, boxes):
+            return self.pool({"a": x[..., ::2, ::2], "b": x[..., ::4, ::4]}, [boxes], [x.shape[2:]])
+
+    check(
+        lambda h, w: (torch.randn(1, 3, h, w), _boxes(9, 60)),
+        ({2: "h", 3: "w"}, None),
+        {"h": (32, 40, 64), "w": (32, 48, 64)},
+        pooled=Pooled(),
+    )
+
+
 def small(kind):
     backbone = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     settings = {"num_classes": 5, "min_size": 96, "max_size": 160}

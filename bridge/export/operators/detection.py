@@ -49,10 +49,8 @@ def roi_align(input: Tensor, rois: Tensor, spatial_scale: Any, *args: Any, **kwa
     """A feature pyramid works its scales out from the sizes, and the operator takes a number."""
     if isinstance(spatial_scale, torch.SymFloat):
         is_corner = torch.arange(rois.shape[1], device=rois.device) > 0
-        rois, spatial_scale = (
-            rois * torch.where(is_corner, rois.new_full((), spatial_scale), 1),
-            1.0,
-        )
+        rois = rois * torch.where(is_corner, rois.new_full((), spatial_scale), 1)
+        spatial_scale = 1.0
     return torch.ops.torchvision.roi_align.default(input, rois, spatial_scale, *args, **kwargs)
 
 

@@ -165,3 +165,12 @@ def test_attention_with_dropout_is_refused():
 
     with pytest.raises(bridge.ExportError, match=r"(?s)test_values.py:\d+.*random numbers"):
         convert(model, (torch.randn(1, 2, 4, 8),), options={"verify": False})
+
+
+def test_log2_of_a_power_of_two_is_whole():
+    holds_for(
+        torch.tensor([0, -1, INF, 0.3, 7, *(2.0**power for power in range(-60, 60))]),
+        tolerance=1e-6,
+        plain=torch.log2,
+        whole=lambda x: x[5:].log2().long(),
+    )
