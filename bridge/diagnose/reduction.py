@@ -149,7 +149,7 @@ class _Search:
         known, blamed = self.pair.other.model.origins, self.failure.origins[0]
         makers = {name: tensor.inputs[0].name for name, tensor in self.pair.tensors.items()}
         named = [
-            n for n in self.pair.shared if known.get(makers[n], Origin(module=makers[n])) == blamed
+            n for n in self.pair.shared if known.get(makers[n], Origin(node=makers[n])) == blamed
         ]
         return named[-1] if named else None
 

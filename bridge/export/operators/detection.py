@@ -47,7 +47,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
 
 def roi_align(input: Tensor, rois: Tensor, spatial_scale: Any, *args: Any, **kwargs: Any) -> Tensor:
     """A feature pyramid works its scales out from the sizes, and the operator takes a number."""
-    if isinstance(spatial_scale, torch.SymFloat):
+    if not isinstance(spatial_scale, int | float):
         is_corner = torch.arange(rois.shape[1], device=rois.device) > 0
         rois = rois * torch.where(is_corner, rois.new_full((), spatial_scale), 1)
         spatial_scale = 1.0
