@@ -18,6 +18,8 @@ FLOAT_TYPES = (*HALF_TYPES, np.dtype(np.float32), np.dtype(np.float64))
 UNKNOWN_SIZE = "unk__"
 # How the names begin of the nodes that cut a padded output, and that check an assumed bound.
 TRIM, LIMIT = "bounded_trim", "bounded_limit"
+# And that of the loop which stands for a NonMaxSuppression.
+SUPPRESSION = "suppression"
 
 UNARY = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor "
@@ -143,6 +145,12 @@ def extreme(dtype: np.dtype, *, largest: bool) -> float:
 def is_marker(node: gs.Node) -> bool:
     """A node that later stages find by its name, and that no rule may replace."""
     return node.name.startswith((TRIM, LIMIT))
+
+
+def is_suppression(node: gs.Node) -> bool:
+    """A NonMaxSuppression, or the loop that stands for one."""
+    is_loop = node.op == "Loop" and node.name.startswith(SUPPRESSION)
+    return is_loop or node.op == "NonMaxSuppression"
 
 
 def has_tag(tensor: gs.Tensor, tag: str) -> bool:

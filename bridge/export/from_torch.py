@@ -19,6 +19,7 @@ from bridge.export.exported import Exported, Request
 from bridge.export.ports.source import Source
 from bridge.export.ports.state import reached_ranges, with_state
 from bridge.export.profiles import example_sizes, read_profiles
+from bridge.export.quantizers import refuse_packed_layers
 from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
@@ -26,6 +27,7 @@ from bridge.export.slice_ends import clamping_slices
 from bridge.export.translate import DrawsError
 from bridge.export.trial import eager_error
 from bridge.export.unseen.state import TensorStateError
+from bridge.export.unseen.writes import refuse_writes
 from bridge.options import DEFAULT_DATA_SIZE
 from bridge.runtime import arrays
 from bridge.shapes import Profile, Range
@@ -38,6 +40,7 @@ def from_torch(given: Any, request: Request) -> Exported:
     given = programs.load_program(given) if isinstance(given, Path) else given
     module = programs.as_module(given)
     call, axes = _read_example(given, module, request)
+    refuse_packed_layers(module, call)
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     _require_right_decompositions(module, call, request)
     source = Source(module, call, axes, read_profiles(request.profiles, axes, sizes))
@@ -60,6 +63,9 @@ def _attempt(source: Source, request: Request) -> Exported | Source:
         if (stateful := with_state(source, error.names, error.sizes, most)) is None:
             raise error.refused from None
         return stateful
+    except ExportError as error:
+        refuse_writes(source, error)
+        raise
     reached = reached_ranges(source, exported.signature.outputs, exported.profiles)
     if lower := {n: r for n, r in reached.items() if r[0] < source.profiles[0].ranges[n][0]}:
         return source.with_ranges(lower)

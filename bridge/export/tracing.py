@@ -31,7 +31,9 @@ from bridge.export.flow import FAILED, Flow, Site
 from bridge.export.interceptions import INTERCEPTIONS
 from bridge.export.named_sizes import symbols_in
 from bridge.export.numpy_steps import following_numpy
+from bridge.export.operators import detection
 from bridge.export.operators.rules import Rule
+from bridge.export.quantizers import fix_quantizers
 from bridge.export.scope import borrowed
 from bridge.export.size_tensors import SizeTensors, whole_buffers
 from bridge.export.unseen import Sightings, watching
@@ -130,6 +132,7 @@ def trace(
     # Without this, torch takes every dynamic size to be 2 or more.
     with borrowed(model), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         run_experts_densely(model)
+        fix_quantizers(model)
         flat = _FlatModel(
             model, lambda own, given: _run(own, given, call, axes, ranges, record, aids)
         )
@@ -188,6 +191,7 @@ def _run(
     with (
         watching(model, record.sightings),
         _Tracing(),
+        detection.intercepted(),
         flow.running(),
         SizeTensors(model, record.buffers, list(itertools.chain(*record.input_shapes))),
         call.ports.supplied(model, tensors, flow.carried) as new_state,

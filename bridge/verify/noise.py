@@ -20,6 +20,12 @@ def rounded_choices(model: Model) -> Iterator[gs.Node]:
     return _choices(model.graph, set())
 
 
+def has_choices(model: Model) -> bool:
+    suppresses = any(map(query.is_suppression, model.graph.nodes))
+    has_products = any(node.op in _PRODUCTS for node in model.nodes())
+    return any(rounded_choices(model)) or (suppresses and has_products)
+
+
 def _choices(graph: gs.Graph, rounded: set[str]) -> Iterator[gs.Node]:
     for node in graph.nodes:
         read = query.operands(node)

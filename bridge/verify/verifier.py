@@ -16,7 +16,7 @@ from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, metrics, noise, points, streams
+from bridge.verify import blame, inputs, metrics, noise, points, steps, streams
 from bridge.verify.cases import Case, Outcome, Run, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
@@ -53,7 +53,7 @@ class Verifier:
         self._make_inputs = make_inputs
         self._tolerance = tolerance
         self._own_precision = precision.precision_of(exported.model)
-        self._is_choosing = tolerance is None and any(noise.rounded_choices(exported.model))
+        self._is_choosing = tolerance is None and noise.has_choices(exported.model)
         # On the graph from before any pass, so that no pass can make its own excuse.
         ties = NearTies(lambda: exported.model, exported.signature, exported.profiles)
         self.judge = functools.partial(judge, ties=ties)
@@ -62,6 +62,7 @@ class Verifier:
             exported.example = self.inputs_at(points.example_point(exported))
             exported.notes.remove(NO_EXAMPLE)
             self._has_example = True
+        self._steps = steps.step_error(exported) if tolerance is None else None
 
     def tolerance(self, graph_precision: str) -> Tolerance:
         """The reference is no more exact than the model's own types."""
@@ -70,6 +71,7 @@ class Verifier:
 
     def _with_ties(self, default: Tolerance) -> Tolerance:
         """A score may be off by as much as an output may be as a whole."""
+        default = steps.allowing(self._steps, default)
         reach = default.overall or default.rtol / 10
         return replace(default, ties=reach) if self._is_choosing else default
 
@@ -97,6 +99,8 @@ class Verifier:
             report.notes.append(_REJECTED)
         if self._is_choosing:
             report.notes.append(_NEAR_TIES)
+        if self._steps:
+            report.notes.append(steps.note(self._steps))
         set_typical_magnitudes(self.cases)
         pairs = zip(self.cases, results, strict=True)
         failure = self._record([self.judge("graph", *pair, tolerance) for pair in pairs], report)
