@@ -21,6 +21,7 @@ from bridge.errors import (
 from bridge.options import Options, Tolerance
 
 if TYPE_CHECKING:
+    from bridge.acceleration import Acceleration, FallbackWarning, accelerate
     from bridge.bundle import load
     from bridge.deploy import rebuild_bundle, verify_bundle, write_triton_repository
     from bridge.diagnose.comparison import compare
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Acceleration",
     "BridgeError",
     "BuildError",
     "BundleError",
     "CallError",
     "Engine",
     "ExportError",
+    "FallbackWarning",
     "FixError",
     "Options",
     "PrecisionError",
@@ -46,6 +49,7 @@ __all__ = [
     "Tolerance",
     "UsageError",
     "VerificationError",
+    "accelerate",
     "compare",
     "export_and_build",
     "load",
@@ -56,8 +60,11 @@ __all__ = [
 
 # Imported on first use, so that serving a bundle never imports torch or the graph tools.
 _HOMES = {
+    "Acceleration": "bridge.acceleration",
     "Engine": "bridge.runtime",
+    "FallbackWarning": "bridge.torch_backend",
     "Report": "bridge.report",
+    "accelerate": "bridge.acceleration",
     "compare": "bridge.diagnose.comparison",
     "export_and_build": "bridge.pipeline",
     "load": "bridge.bundle",

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
+import functools
+import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,7 +74,7 @@ class Tree:
 
     def collect(self, value: Any, path: str, leaves: list[Any]) -> None:
         """Append the tensors of `value`, which must be nested like this tree."""
-        if self.kind == "tensor":
+        if self.kind in ("tensor", "number"):
             leaves.append(value)
         elif self.kind == "constant":
             if not is_constant(value) or as_constant(value) != self.value:
@@ -124,9 +127,7 @@ class Tree:
         return lambda flat: make([part(flat) for part in parts])
 
     def _record(self, items: Iterator[tuple[str, Any]]) -> Record:
-        record = Record(items)
-        record._unset = (self.value or "").split()
-        return record
+        return _record(items, (self.value or "").split())
 
 
 @dataclass(frozen=True)
@@ -182,8 +183,44 @@ def form_of(value: Any) -> str:
     return next((kind.__name__ for kind in kinds if isinstance(value, kind)), "other")
 
 
-def _state(items: Iterator[tuple[str, Any]]) -> State:
+def _record(items: Iterable[tuple[str, Any]], unset: Sequence[str]) -> Record:
+    if "torch" in sys.modules:
+        _register_pytrees()
+    record = Record(items)
+    record._unset = unset
+    return record
+
+
+def _state(items: Iterable[tuple[str, Any]]) -> State:
+    if "torch" in sys.modules:
+        _register_pytrees()
     return State(**dict(items))
+
+
+@functools.cache
+def _register_pytrees() -> None:
+    """Not on import, since a caller with NumPy arrays never loads torch."""
+    from torch.utils import _pytree as pytree
+
+    def register(kind: type, items: Callable[[Any], Any], make: Callable[..., Any]) -> None:
+        def flatten(value: Any) -> tuple[list[Any], Any]:
+            return list(items(value).values()), [[*items(value)], [*getattr(value, "_unset", ())]]
+
+        def with_keys(value: Any) -> tuple[list[Any], Any]:
+            keyed = [(pytree.MappingKey(key), item) for key, item in items(value).items()]
+            return keyed, flatten(value)[1]
+
+        with contextlib.suppress(ValueError):  # Another thread was first.
+            pytree.register_pytree_node(
+                kind,
+                flatten,
+                lambda values, context: make(zip(context[0], values, strict=True), context[1]),
+                serialized_type_name=f"{__name__}.{kind.__name__}",
+                flatten_with_keys_fn=with_keys,
+            )
+
+    register(Record, dict, _record)
+    register(State, vars, lambda items, _: _state(items))
 
 
 def is_constant(value: Any) -> bool:
@@ -274,8 +311,8 @@ def _child_name(parent: str, key: str | int) -> str:
 
 def with_tensors(tree: Tree, example: Any, tensors: Iterator[Any]) -> Any:
     """A copy of `example`, in its own classes, that holds `tensors` in place of its own."""
-    if tree.kind in ("tensor", "constant"):
-        return next(tensors) if tree.kind == "tensor" else example
+    if tree.kind in ("tensor", "number", "constant"):
+        return example if tree.kind == "constant" else next(tensors)
     old = tree.items_of(example, "example")
     items = [
         with_tensors(child, item, tensors) for child, item in zip(tree.children, old, strict=True)

@@ -15,7 +15,7 @@ _warned: set[Hashable] = set()
 
 
 class FallbackWarning(UserWarning):
-    """Part of a compiled model runs in PyTorch, and not in an engine."""
+    """Part of a compiled or accelerated model runs in PyTorch, and not in an engine."""
 
 
 def name_of(node: Node) -> str:

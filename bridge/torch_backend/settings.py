@@ -1,4 +1,4 @@
-"""The `options` of torch.compile."""
+"""The `options` of torch.compile, which are also the arguments of `accelerate`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from bridge.precision import PRECISIONS
 from bridge.runtime import cuda
 
 _OWN = ("strict", "precision", "dynamic_shapes", "profiles", "make_inputs", "output_dir", "options")
+_ON_THE_CPU = 'torch.compile(..., options={"backend": "onnxruntime"})'
 _engine_numbers = itertools.count()
 
 
@@ -29,7 +30,7 @@ class Settings:
     output_dir: Any = None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any]) -> Settings:
+    def read(cls, given: Mapping[str, Any], on_the_cpu: str = _ON_THE_CPU) -> Settings:
         """The fields of bridge.Options, `backend` among them, may stand beside the arguments."""
         fields = [field.name for field in dataclasses.fields(Options)]
         if unknown := [repr(key) for key in given if key not in (*_OWN, *fields)]:
@@ -48,8 +49,7 @@ class Settings:
         if options.backend == "tensorrt" and not cuda.device_count():
             raise RunError(
                 "This machine has no NVIDIA GPU, so a TensorRT engine cannot run here.",
-                'To run on the CPU, choose backend="onnxruntime": '
-                'torch.compile(..., options={"backend": "onnxruntime"}).',
+                f'To run on the CPU, choose backend="onnxruntime": {on_the_cpu}.',
             )
         return settings
 

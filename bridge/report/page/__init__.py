@@ -13,6 +13,7 @@ from bridge.report.records import FAILED, NOT_RUN, PASSED, Check, KeptNode
 from graph_fixes import Origin
 
 if TYPE_CHECKING:
+    from bridge.report.application import ApplicationReport
     from bridge.report.summary import Report
 
 _STAGES = {
@@ -30,6 +31,10 @@ def render(report: Report) -> str:
 
 def render_short(report: Report) -> str:
     return _filled("short.html", report)
+
+
+def render_application(report: ApplicationReport, *, is_whole: bool) -> str:
+    return _environment().get_template("application.html").render(report=report, is_whole=is_whole)
 
 
 def _filled(template: str, report: Report) -> str:

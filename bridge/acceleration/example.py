@@ -1,0 +1,103 @@
+"""The call that a form is exported with, in which the numbers that vary have become tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bridge import nesting
+from bridge.acceleration import numbers
+from bridge.acceleration.axes import Size
+from bridge.acceleration.numbers import Number
+from bridge.acceleration.site import Site
+from bridge.acceleration.trial import Meter, Trial
+from bridge.acceleration.watch import MOST_FORMS, Call, Form, named
+from bridge.export.call import ExampleCall
+
+
+def arguments(site: Site, call: Call) -> dict[str, Any]:
+    return named(ExampleCall(site.model, call.args, call.kwargs), call.args, call.kwargs)
+
+
+def device_of(site: Site, call: Call) -> torch.device:
+    tensors = ExampleCall(site.model, call.args, call.kwargs).tensors.values()
+    return max(tensors, key=lambda tensor: (tensor.dim() > 0, tensor.is_cuda)).device
+
+
+def varying_numbers(form: Form) -> dict[str, str]:
+    """Argument name -> the type of the tensor that carries it. The other numbers are built in."""
+    calls = [arguments(form.site, call) for call in form.examples]
+    found = {}
+    for name in numbers.summary(calls[0]):
+        values = [call[name] for call in calls]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if tensors or len(set(values)) > 1:
+            widest = max(tensors, key=torch.Tensor.element_size, default=values[0])
+            found[name] = numbers.carrier(str(numbers.spelling(widest)))
+    return found
+
+
+def by_value(form: Form) -> list[Form]:
+    """A form for each value of the numbers, for a model that needs them in Python. Or none."""
+    if not 1 < len(form.values) <= MOST_FORMS:
+        return []
+    return [
+        replace(form, key=f"{form.key} {values}", kept={values: form.kept[values]}, values={values})
+        for values in sorted(form.values)
+    ]
+
+
+def with_numbers(
+    site: Site, call: Call, spellings: Mapping[str, str], *, whole: bool = False
+) -> Call:
+    given, device = arguments(site, call), device_of(site, call)
+    for name, spelling in spellings.items():
+        given[name] = numbers.spelled(int(given[name]) if whole else given[name], spelling, device)
+    values = list(given.values())
+    return Call(tuple(values[: len(call.args)]), {name: given[name] for name in call.kwargs})
+
+
+def tried_numbers(site: Site, example: Call, carriers: Mapping[str, str]) -> tuple[Number, ...]:
+    """Each with the types in which the model gives the very same result."""
+
+    def outputs(name: str, spelling: str, whole: bool) -> list[torch.Tensor] | None:
+        trial = Trial(site, with_numbers(site, example, {name: spelling}, whole=whole))
+        return trial.outputs(trial.tensors({}), Meter())
+
+    found = []
+    for name, dtype in carriers.items():
+        kinds = {numbers.kind(twin) for twin in numbers.twins(dtype)}
+        wanted = {kind: outputs(name, dtype, kind == "int") for kind in kinds}
+        alike = [
+            twin
+            for twin in numbers.twins(dtype)
+            if twin == dtype
+            or _are_alike(
+                outputs(name, twin, numbers.kind(twin) == "int"), wanted[numbers.kind(twin)]
+            )
+        ]
+        found.append(Number(name, dtype, tuple(alike)))
+    return tuple(found)
+
+
+def dynamic_shapes(call: ExampleCall, sizes: Sequence[Size]) -> dict[str, Any]:
+    def nested(tree: nesting.Tree) -> Any:
+        if tree.kind == "tensor":
+            return {axis: s.name for s in sizes for name, axis in s.axes if name == tree.value}
+        parts = list(map(nested, tree.children))
+        return parts if tree.kind in ("tuple", "list") else dict(zip(tree.keys, parts, strict=True))
+
+    return {name: nested(tree) for name, tree in call.arguments.items() if tree.names()}
+
+
+def _are_alike(first: list[torch.Tensor] | None, second: list[torch.Tensor] | None) -> bool:
+    if first is None or second is None or len(first) != len(second):
+        return False
+    return all(
+        (a.shape, a.dtype) == (b.shape, b.dtype)
+        and torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
