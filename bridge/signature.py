@@ -80,6 +80,8 @@ class Signature:
     deciding_sizes: tuple[str, ...] = ()
     # Calls that equal the example's in form, and that the model treats otherwise.
     refused_forms: tuple[RefusedForm, ...] = ()
+    # The model's config, device and type, for `Engine.as_module`.
+    original: Mapping[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -101,6 +103,7 @@ class Signature:
             tuple(Rejection(**rejection) for rejection in data.get("rejections", ())),
             tuple(data.get("deciding_sizes", ())),
             tuple(map(RefusedForm.from_json, data.get("refused_forms", ()))),
+            original=data.get("original", {}),
         )
 
     @property

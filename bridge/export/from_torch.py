@@ -19,6 +19,7 @@ from bridge.export.reference import EagerReference
 from bridge.export.sides.cover import Cover, cover
 from bridge.export.sides.explore import Explorer
 from bridge.runtime import arrays
+from bridge.runtime.module import describe
 from bridge.signature import Input, Output, Signature
 from graph_fixes import floats
 
@@ -36,7 +37,9 @@ def from_torch(source: Any, request: Request) -> Exported:
     boundary.name_boundary(model, list(call.tensors), list(traced.output_types))
     boundary.make_bindable(model)
     forms = refused_forms(module, call, axes, list(map(explorer.samples, whole.paths)))
-    signature = replace(_signature(call, axes, whole), refused_forms=forms)
+    signature = replace(
+        _signature(call, axes, whole), refused_forms=forms, original=describe(module)
+    )
     example = [np.array(arrays.to_numpy(tensor)) for tensor in call.tensors.values()]
     device = next((tensor.device.index for tensor in call.tensors.values() if tensor.is_cuda), None)
     reference = EagerReference(module, call, signature)

@@ -65,7 +65,7 @@ def export_and_build(
         restored = entry.restore()
     if restored is not None:
         restored[1].report.warn_if_unverified()
-        return _deliver(*restored, destination, options)
+        return _deliver(*restored, destination, options, model)
     # The collector catches up once the builder is at work, where that costs no time.
     with collector_paused() as resume:
         workspace, engine = _convert(
@@ -74,7 +74,7 @@ def export_and_build(
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
     engine.report.warn_if_unverified()
-    return _deliver(workspace, engine, destination, options)
+    return _deliver(workspace, engine, destination, options, model)
 
 
 def _convert(
@@ -120,7 +120,11 @@ def _convert(
 
 
 def _deliver(
-    workspace: cache.Workspace, engine: Engine, destination: Path | None, options: Options
+    workspace: cache.Workspace,
+    engine: Engine,
+    destination: Path | None,
+    options: Options,
+    model: Any,
 ) -> Engine:
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(workspace)
@@ -135,6 +139,7 @@ def _deliver(
         if destination is None:
             # The bundle lives as long as its engine.
             weakref.finalize(engine, cleanup.pop_all().close)
+    engine.config = getattr(model, "config", None)
     return engine
 
 

@@ -18,6 +18,7 @@ from bridge.signature import Signature
 
 if TYPE_CHECKING:
     from bridge.runtime.bucket_files import Buckets
+    from bridge.runtime.module import EngineModule
     from bridge.runtime.tensorrt_backend import TensorRTBackend
 
 Shape = tuple[int, ...]
@@ -70,6 +71,8 @@ class Engine:
         # The bundle's folder.
         self.path = path
         self.backend = backend
+        # The model's own `config`, in the process that converted it.
+        self.config: Any = None
         self._routes: dict[tuple[Any, ...], _Route] = {}
         self._is_closed = False
         self._nest = signature.result.builder({s.name: i for i, s in enumerate(signature.outputs)})
@@ -132,6 +135,12 @@ class Engine:
                 "and torch tensors on its GPU in the graph's types."
             )
         return self.on_gpu.bind(route.prepared, inputs, outputs)
+
+    def as_module(self) -> EngineModule:
+        """An nn.Module that calls this engine, with the original's config, device and dtype."""
+        from bridge.runtime.module import as_module  # It imports torch.
+
+        return as_module(self)
 
     def use_buckets(self, folder: Path, buckets: Buckets | None) -> None:
         """For a conversion, whose buckets are built after the engine."""
