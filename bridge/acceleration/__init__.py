@@ -17,7 +17,7 @@ from bridge.acceleration.overrides import Overrides
 from bridge.acceleration.store import Store
 from bridge.acceleration.swap import Swap
 from bridge.acceleration.watch import Sites, Watch, sites_of
-from bridge.errors import RunError, UsageError
+from bridge.errors import UsageError
 from bridge.options import Options, require_choice
 from bridge.report.application import ApplicationReport, Part
 from bridge.torch_backend import FallbackWarning
@@ -75,11 +75,8 @@ def accelerate(
         fast = Acceleration(swaps, converter.tally, freed)
         on_failure.callback(fast.restore)
         fast.resume()
-        if freed and (problem := check.problem(swaps)):
-            raise RunError(
-                f"The application needs weights that were freed. {problem}",
-                "Pass free_originals=False.",
-            )
+        if freed:
+            check.require_no_freed_weights(swaps)
         seconds = store.seconds if before is None else (before, application.seconds())
         fast.report = _report(
             application, decisions, settings, seconds, was_loaded=not store.has_news

@@ -35,12 +35,28 @@ class ResultCheck:
 
     def problem(self, swaps: Sequence[Swap]) -> str:
         """With these installed. Empty if the result is the same."""
+        generating = [v for swap in swaps if swap.site.generates for v in swap.variants]
         try:
+            for variant in generating:
+                variant.is_on_trial = True
             result = self._application.result()
         except BridgeError as error:
             return error.cause
+        finally:
+            for variant in generating:
+                variant.is_on_trial = False
         problem = self._difference(result, swaps)
         return problem and f"The application's {problem}."
+
+    def require_no_freed_weights(self, swaps: Sequence[Swap]) -> None:
+        if any(swap.site.generates for swap in swaps):
+            # With no original to stand in, text may differ. A freed module still raises.
+            self._application.result()
+        elif problem := self.problem(swaps):
+            raise _error(
+                f"The application needs weights that were freed. {problem}",
+                "Pass free_originals=False.",
+            )
 
     def culprits(self, swaps: Sequence[Swap]) -> dict[Swap, str]:
         """The swaps to leave out, each with what it does. Raises if that is all of them."""

@@ -14,6 +14,7 @@ from bridge.acceleration import example
 from bridge.acceleration.application import Application, median_seconds
 from bridge.acceleration.contents import Contents
 from bridge.acceleration.forward import ForwardJob
+from bridge.acceleration.generation import GenerationJob
 from bridge.acceleration.guard import Guard
 from bridge.acceleration.overrides import Overrides
 from bridge.acceleration.site import Site
@@ -73,7 +74,7 @@ class Converter:
             return Decision(form, refusal="It is one operator, with no weights.")
         with torch.inference_mode(False), torch.no_grad():
             decision = self._decide(form, share)
-            if decision.opens and (parts := example.by_value(form)):
+            if decision.opens and not site.generates and (parts := example.by_value(form)):
                 decisions = [self._decide(part, share) for part in parts]
                 if served := [each for each in decisions if each.variants]:
                     variants = [variant for each in served for variant in each.variants]
@@ -107,7 +108,7 @@ class Converter:
     def _decide(self, form: Form, share: float) -> Decision:
         site, given = form.site, self._overrides.of(form.site)
         try:
-            job = self._job(form, given)
+            job = (GenerationJob if site.generates else ForwardJob)(form, self._settings, given)
         except BridgeError as error:
             return Decision(form, refusal=_reason(error), opens=True)
         if site not in self._guards:
@@ -120,9 +121,6 @@ class Converter:
             decision.notes.append(f"Its calls no longer write {', '.join(sorted(job.written))}.")
         decision.keys = [key]
         return decision
-
-    def _job(self, form: Form, given: Any) -> Any:
-        return ForwardJob(form, self._settings, given)
 
     def _identity(self, form: Form, job: Any, guard: Guard, given: Any) -> str:
         options = self._settings.options
@@ -205,10 +203,14 @@ class Converter:
         if calls:
             before, after = seconds(in_pytorch), seconds(on_engine)
             times = f"A call takes {1e3 * after:.3g} ms, and {1e3 * before:.3g} ms in PyTorch."
-            if after < before:
+            if is_worth_it(before, after):
                 decision.notes.append(times)
             else:
                 decision.refusal = f"Its engine is no faster. {times}"
+
+
+def is_worth_it(before: float, after: float) -> bool:
+    return after < before
 
 
 def _close(variants: list[Any]) -> None:

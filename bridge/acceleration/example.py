@@ -15,6 +15,7 @@ from bridge.acceleration.numbers import Number
 from bridge.acceleration.site import Site
 from bridge.acceleration.trial import Meter, Trial
 from bridge.acceleration.watch import MOST_FORMS, Call, Form, named
+from bridge.errors import ExportError
 from bridge.export.call import ExampleCall
 
 
@@ -80,6 +81,25 @@ def tried_numbers(site: Site, example: Call, carriers: Mapping[str, str]) -> tup
             )
         ]
         found.append(Number(name, dtype, tuple(alike)))
+    return tuple(found)
+
+
+def unused_generators(form: Form, example: Call) -> tuple[str, ...]:
+    """Keywords that take a random generator, which the method is shown not to draw from."""
+    site, trial = form.site, Trial(form.site, example)
+    optional = [n for n, value in trial.call.defaults.items() if value is None and "generator" in n]
+    found = []
+    for name in sorted(
+        {*form.generators, *optional} - set(trial.call.positional[: len(example.args)])
+    ):
+        generator = torch.Generator(device_of(site, example))
+        state = generator.get_state()
+        with_it = trial.outputs(trial.tensors({}), Meter(), **{name: generator})
+        is_alike = _are_alike(with_it, trial.outputs(trial.tensors({}), Meter()))
+        if is_alike and torch.equal(state, generator.get_state()):
+            found.append(name)
+        elif name in form.generators:
+            raise ExportError(f"It draws random numbers from its argument {name}.")
     return tuple(found)
 
 

@@ -64,6 +64,7 @@ class ForwardJob:
 
     def build(self, folder: Path | None) -> tuple[Variant, dict[str, Any]]:
         trial = Trial(self._site, self._example)
+        generators = example.unused_generators(self._form, self._example)
         budget = ranges.BUDGETS[self._settings.options.backend]
         sizes = sizes_of(self._form, trial)
         sizes, row_axes = self._with_rows(sizes, trial, budget)
@@ -71,7 +72,7 @@ class ForwardJob:
         engine = self._widest_engine(trial.call, sizes, profiles, folder)
         is_split = BATCH in engine.profiles[0].ranges and not _has_sizes_from_data(engine, row_axes)
         tried = example.tried_numbers(self._site, self._example, self.carriers)
-        fit = Fit(tried, row_axes if is_split else None)
+        fit = Fit(tried, row_axes if is_split else None, generators)
         variant = Variant(engine, fit, self._rehearsal, self._device)
         return variant, {"fit": dataclasses.asdict(fit)}
 

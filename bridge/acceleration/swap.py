@@ -114,7 +114,8 @@ class Swap(Patch):
             raise CallError(_GRADIENTS)
         with torch.no_grad():
             outputs = variant.run(inputs)
-        call = ExampleCall(self.site.model, args, kwargs)
+        plain = {n: value for n, value in kwargs.items() if n not in variant.fit.unused_generators}
+        call = ExampleCall(self.site.model, args, plain)
         # Its own containers, which the caller may change before backward().
         call = ExampleCall(self.site.model, *call.with_tensors(list(call.tensors.values())))
 

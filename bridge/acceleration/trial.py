@@ -55,12 +55,14 @@ class Trial:
             )
         return found
 
-    def outputs(self, tensors: Sequence[torch.Tensor], meter: Meter) -> list[torch.Tensor] | None:
+    def outputs(
+        self, tensors: Sequence[torch.Tensor], meter: Meter, **more: Any
+    ) -> list[torch.Tensor] | None:
         """None if the model raises."""
         args, kwargs = self.call.with_tensors(tensors)
         with contextlib.suppress(Exception):
             with borrowed(self.model), meter:
-                result = self.model(*args, **kwargs)
+                result = self.model(*args, **kwargs | more)
             return list(self.call.flatten_result(result)[1].values())
         return None
 

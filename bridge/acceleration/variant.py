@@ -28,11 +28,13 @@ class Fit:
     numbers: tuple[Number, ...] = ()
     # For each output, the axis of its rows. None if a batch may not be split.
     row_axes: tuple[int | None, ...] | None = None
+    unused_generators: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Fit:
         numbers = (Number(n["name"], n["dtype"], tuple(n["spellings"])) for n in data["numbers"])
-        return cls(tuple(numbers), None if data["row_axes"] is None else tuple(data["row_axes"]))
+        row_axes = None if data["row_axes"] is None else tuple(data["row_axes"])
+        return cls(tuple(numbers), row_axes, tuple(data["unused_generators"]))
 
 
 class Variant:
@@ -58,6 +60,8 @@ class Variant:
         return self.nested(self.run(self.inputs(args, kwargs)), args, kwargs)
 
     def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if unused := self.fit.unused_generators:
+            kwargs = {name: value for name, value in kwargs.items() if name not in unused}
         if self.fit.numbers:
             given = self._named(args, kwargs)
             for number in (number for number in self.fit.numbers if number.name in given):

@@ -49,6 +49,8 @@ class Form:
     count: int = 0
     seconds: float = 0.0
     had_gradients_on: bool = False
+    # Keywords that held random generators. The calls are kept without them.
+    generators: set[str] = field(default_factory=set)
     # The names of the tensors that have axes, and how often each set of their shapes came.
     names: tuple[str, ...] = ()
     shapes: collections.Counter[Shapes] = field(default_factory=collections.Counter)
@@ -124,6 +126,8 @@ class Watch:
                 copied = tree_map_only(torch.Tensor, _copy, (args, kwargs))
                 form.kept |= dict.fromkeys(roles, Call(*copied))
             return form
+        generators = {name for name, value in kwargs.items() if is_generator(value)}
+        kwargs = {name: value for name, value in kwargs.items() if name not in generators}
         try:
             call = ExampleCall(site.model, args, kwargs)
         except BridgeError as error:
@@ -132,6 +136,7 @@ class Watch:
         obstacle = _AUTOCAST if is_autocast_on() else _obstacle(call, given)
         form = self._form(site, obstacle or _key(call, given), obstacle)
         if not form.obstacle:
+            form.generators |= generators
             form.had_gradients_on |= torch.is_grad_enabled()
             form.names = tuple(sorted(name for name, t in call.tensors.items() if t.dim()))
             shapes = tuple(tuple(call.tensors[name].shape) for name in form.names)
@@ -171,6 +176,11 @@ def sites_of(modules: Mapping[str, torch.nn.Module]) -> Sites:
 
 def named(call: ExampleCall, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip(call.positional, args, strict=False)), **kwargs}
+
+
+def is_generator(value: Any) -> bool:
+    first = value[0] if type(value) is list and value else value
+    return isinstance(first, torch.Generator)
 
 
 def is_autocast_on() -> bool:

@@ -65,7 +65,6 @@ class Weights:
             for other in _all:
                 other._doubted |= exposed.intersection(other._addresses)
             readings |= {id(tensor): _Reading(tensor, _checksum(tensor)) for tensor in fresh}
-            # After all the checksums, since reading one view of a storage unmarks the others.
             for reading in readings.values():
                 reading.place = _place(reading.tensor) if _mark(reading.tensor) else None
             self._readings, self._doubted = readings, set()
@@ -107,13 +106,13 @@ def _mark(tensor: torch.Tensor) -> bool:
     if _is_marked(tensor):
         return True
     with torch.inference_mode(tensor.is_inference()):
-        if not tensor.untyped_storage().resizable() and tensor.nbytes > _SMALL_BYTES:
-            # A mapped file, as safetensors gives. Reading it at every call would cost too much.
-            tensor.data = tensor.detach().clone()
         try:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:
-            return False
+            if tensor.nbytes <= _SMALL_BYTES or tensor.is_shared():
+                return False
+            # A mapped file, as safetensors gives. Reading it at every call would cost too much.
+            tensor.data = torch._lazy_clone(tensor.detach().clone())
     return _is_marked(tensor)
 
 
@@ -123,6 +122,7 @@ def _checksum(tensor: torch.Tensor) -> str:
     form = f"{tensor.dtype} {list(tensor.shape)} {tensor.device.type}"
     if not _is_plain(tensor):
         return f"{form} {0 if tensor.is_inference() else tensor._version}"
-    flat = tensor.detach().resolve_conj().cpu().contiguous().reshape(-1)
+    # A copy, since NumPy asks for the right to write.
+    flat = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).reshape(-1)
     data = flat.view(torch.uint8).numpy().data if flat.numel() else b""
     return f"{form} {hashlib.sha256(data).hexdigest()}"

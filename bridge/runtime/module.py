@@ -55,8 +55,10 @@ def as_module(engine: Engine) -> EngineModule:
             'Run: pip install "onnx-bridge[hf]"',
         ) from None
     if isinstance(config, dict):
-        kind, known = config.get("model_type"), transformers.CONFIG_MAPPING
-        config = (known[kind] if kind in known else transformers.PreTrainedConfig).from_dict(config)
+        known = transformers.CONFIG_MAPPING
+        is_known = config.get("model_type") in known
+        kind = known[config["model_type"]] if is_known else transformers.PreTrainedConfig
+        config = kind.from_dict(config)
     module = _named_class(engine.report.model, transformers.PreTrainedModel)(
         engine, transformers.PreTrainedConfig.from_dict({"attn_implementation": "eager"})
     )

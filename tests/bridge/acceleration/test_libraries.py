@@ -1,0 +1,122 @@
+"""The real libraries, with no wrapper, and through `examples/` where there is one."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import applications
+import bridge
+from bridge import pipeline
+from models import BACKEND, DEVICE, HAS_GPU
+
+pytestmark = pytest.mark.filterwarnings("error::bridge.FallbackWarning")
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+OPTIONS = bridge.Options(backend=BACKEND, buckets=False)
+CLOSE = 2e-2 if HAS_GPU else 1e-4
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(EXAMPLES / name))
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def before_and_after(fast, work):
+    calls = fast.calls
+    found = work()
+    assert fast.calls["engine"] > calls["engine"] and fast.calls["pytorch"] == 0
+    fast.restore()
+    return found, work()
+
+
+def test_minilm_serves_far_more_than_it_saw_and_starts_again_without_converting(
+    example, monkeypatch
+):
+    pytest.importorskip("sentence_transformers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+    example("embeddings.py")["fast"].restore()
+    monkeypatch.delattr(pipeline, "export_and_build")
+    names = example("embeddings.py")
+    model, many = names["model"], [f"Number {index}" for index in range(500)]
+
+    def work():
+        return np.vstack([model.encode(many, batch_size=500), model.encode("on and on " * 200)])
+
+    assert names["scores"].argmax() == 0
+    np.testing.assert_allclose(*before_and_after(names["fast"], work), atol=CLOSE)
+
+
+def test_text_classification(example, tmp_path):
+    applications.text_classifier().save_pretrained(tmp_path / "model")
+    names = example("classification.py", tmp_path / "model")
+    pipe, texts = names["pipe"], ["a good one " * 50, "bad", "a film"]
+
+    found, wanted = before_and_after(
+        names["fast"], lambda: pipe(texts, truncation=True, batch_size=2)
+    )
+
+    assert list(names["fast"].engines) == ["model"]
+    assert found == [{**each, "score": pytest.approx(each["score"], abs=CLOSE)} for each in wanted]
+
+
+def test_cross_encoder(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    config = applications.bert_config(num_labels=1)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    applications.bert_tokenizer().save_pretrained(tmp_path)
+    model = library.CrossEncoder(str(tmp_path))
+    fast = bridge.accelerate(model, lambda: model.predict([("a film", "good")]), options=OPTIONS)
+    pairs = [("a good film " * count, "very bad") for count in range(1, 40)]
+
+    np.testing.assert_allclose(*before_and_after(fast, lambda: model.predict(pairs)), atol=CLOSE)
+
+
+def test_text_to_image(example, tmp_path):
+    pytest.importorskip("diffusers")
+    applications.text_to_image().save_pretrained(tmp_path / "model")
+    names = example("text_to_image.py", tmp_path / "model")
+    settings = {"height": 16, "num_inference_steps": 3, "output_type": "np"}
+
+    def work():
+        generator = torch.Generator().manual_seed(1)
+        return names["pipe"](["a", "b c", "d"], generator=generator, **settings).images
+
+    assert sorted(names["fast"].engines) == ["text_encoder", "unet", "vae.decode"]
+    np.testing.assert_allclose(*before_and_after(names["fast"], work), atol=CLOSE)
+
+
+def test_generate_gets_the_generation_engine():
+    config = transformers.GPT2Config(
+        vocab_size=30,
+        n_embd=16,
+        n_layer=1,
+        n_head=2,
+        n_positions=24,
+        initializer_range=0.5,
+        bos_token_id=0,
+        eos_token_id=3,
+        pad_token_id=0,
+    )
+    model = transformers.GPT2LMHeadModel(config).eval().to(DEVICE)
+    prompts = torch.randint(4, 30, (11, 4), device=DEVICE)
+    fast = bridge.accelerate(
+        model,
+        lambda: model.generate(prompts[:1], max_new_tokens=3, do_sample=True),
+        options=OPTIONS,
+    )
+
+    assert torch.equal(*before_and_after(fast, lambda: model.generate(prompts, max_new_tokens=6)))
