@@ -62,7 +62,7 @@ def accelerate(
         for acceleration in earlier:
             on_failure.callback(acceleration.resume)
             acceleration.suspend()
-        converter = Converter(application, settings, overrides, store)
+        converter = Converter(settings, overrides, store)
         on_failure.callback(converter.close)
         decisions, check = _convert(application, sites, converter, settings, store)
         _drop_culprits(decisions, converter, check)
@@ -114,6 +114,7 @@ def _convert(
                 "Pass the object that holds the models, and a function that uses it.",
             )
         check.require_repeated(result)
+        converter.single_layers = sum(form.site.is_one_layer for form in watch.forms.values())
         new = [(key, form) for key, form in watch.forms.items() if key not in decisions]
         for key, form in sorted(new, key=lambda pair: -pair[1].seconds):
             decisions[key] = converter.decide(form, form.seconds / seconds)
@@ -125,14 +126,19 @@ def _convert(
 
 
 def _drop_culprits(decisions: Sequence[Decision], converter: Converter, check: ResultCheck) -> None:
-    for swap, problem in (
-        check.culprits(list(converter.swaps.values())).items() if converter.swaps else ()
-    ):
-        for decision in decisions:
-            if decision.form.site is swap.site and decision.variants:
-                converter.withdraw(
-                    decision, f"With its engine, run() gives something else. {problem}"
-                )
+    """Those that change the application's result, and those that it never gets to use."""
+    swaps = list(converter.swaps.values())
+    culprits = check.culprits(swaps) if swaps else {}
+    for decision in (each for each in decisions if each.variants):
+        [swap] = (each for each in swaps if each.site is decision.form.site)
+        if swap in culprits:
+            why = f"With its engine, run() gives something else. {culprits[swap]}"
+            converter.withdraw(decision, why)
+        elif swap.last_fallback and not swap.has_served:
+            why = f"Its engine takes no call of run(). {swap.last_fallback}"
+            converter.withdraw(decision, why)
+        elif swap.last_fallback:
+            decision.notes.append(f"Some calls of run() go to PyTorch. {swap.last_fallback}")
     converter.release_unused()
 
 

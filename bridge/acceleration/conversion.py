@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,24 +10,26 @@ import torch
 
 import bridge
 from bridge.acceleration import example
-from bridge.acceleration.application import Application, median_seconds
+from bridge.acceleration.application import median_seconds
 from bridge.acceleration.contents import Contents
 from bridge.acceleration.forward import ForwardJob
 from bridge.acceleration.generation import GenerationJob
 from bridge.acceleration.guard import Guard
+from bridge.acceleration.identity import digest
 from bridge.acceleration.overrides import Overrides
 from bridge.acceleration.site import Site
 from bridge.acceleration.store import Store
 from bridge.acceleration.swap import Swap, Tally
 from bridge.acceleration.watch import Form
 from bridge.errors import BridgeError, BundleError
-from bridge.pipeline.reuse.digest import Digest
 from bridge.torch_backend.settings import Settings
 
 # Each conversion takes seconds, and a refused model may have thousands of parts.
 _MOST_CONVERSIONS = 48
 # On a GPU, a module with less of the run's time than this is not worth an engine.
 _LEAST_SHARE = 0.002
+# Nor, on any backend, is one of many single layers, as a model falls into that keeps a cache.
+_FEW_LAYERS, _LAYERS_SHARE = 8, 0.1
 _WARM_UP, _TIMED_SECONDS, _MOST_TIMED = 3, 0.2, 30
 # These change how an engine is made or opened, and not what it is.
 _IRRELEVANT = ("build_timeout", "cache", "device", "max_cuda_graphs", "verbose")
@@ -49,17 +50,16 @@ class Decision:
 
 class Converter:
     def __init__(
-        self, application: Application, settings: Settings, overrides: Overrides, store: Store
+        self, settings: Settings, overrides: Overrides, store: Store
     ) -> None:
         self.swaps: dict[Site, Swap] = {}
         self.tally = Tally()
+        # How many of torch's own layers are called with no converted module around them.
+        self.single_layers = 0
         self._settings, self._overrides, self._store = settings, overrides, store
         self._guards: dict[Site, Guard] = {}
         self._is_on_gpu = settings.options.backend == "tensorrt"
         self._attempts = 0
-        # Before any run, which may change the globals that the code names.
-        kinds = dict.fromkeys(map(type, application.modules.values()))
-        self._code = {kind: _digest(kind, _release_of(kind)) for kind in kinds}
 
     def decide(self, form: Form, share: float) -> Decision:
         return dataclasses.replace(self._decide_form(form, share), share=share)
@@ -69,8 +69,7 @@ class Converter:
         contents = Contents(site)
         if obstacle := form.obstacle or contents.obstacle:
             return Decision(form, refusal=obstacle, opens=True)
-        is_torchs = type(site.module).__module__.startswith("torch.")
-        if is_torchs and len(contents.modules) == 1 and not contents.tensors:
+        if site.is_one_layer and not contents.tensors:
             return Decision(form, refusal="It is one operator, with no weights.")
         with torch.inference_mode(False), torch.no_grad():
             decision = self._decide(form, share)
@@ -115,8 +114,10 @@ class Converter:
             self._guards[site] = Guard(site)
         guard = self._guards[site]
         guard.written |= job.written
+        guard.read |= job.read
         key = self._store.key(site.title, self._identity(form, job, guard, given))
-        decision = self._earlier(form, job, key) or self._new(form, job, key, share)
+        with guard.excusing(has_engines_form=True):
+            decision = self._earlier(form, job, key) or self._new(form, job, key, share)
         if job.written and decision.variants:
             decision.notes.append(f"Its calls no longer write {', '.join(sorted(job.written))}.")
         decision.keys = [key]
@@ -125,11 +126,9 @@ class Converter:
     def _identity(self, form: Form, job: Any, guard: Guard, given: Any) -> str:
         options = self._settings.options
         fields = (f.name for f in dataclasses.fields(options) if f.name not in _IRRELEVANT)
-        kinds = dict.fromkeys(map(type, guard.contents.modules.values()))
-        return _digest(
+        return digest(
             (bridge.__version__, form.site.method, form.key, job.identity(), given),
             (self._settings.precision, [getattr(options, name) for name in fields]),
-            [self._code.get(kind) or _digest(kind) for kind in kinds],
             repr(guard.description()).encode(),
         )
 
@@ -142,7 +141,7 @@ class Converter:
         variants = []
         try:
             variants.append(job.load(self._store.path(key), found))
-            is_as_before = found["shapes"] == _digest(sorted(form.shapes))
+            is_as_before = found["shapes"] == digest(sorted(form.shapes))
             if is_as_before or all(job.serves(variants[0], call) for call in form.examples):
                 if self._settings.options.verify:
                     job.check(variants[0], form.examples[:1])
@@ -155,7 +154,8 @@ class Converter:
     def _new(self, form: Form, job: Any, key: str, share: float) -> Decision:
         decision = Decision(form)
         kept: dict[str, Any] = {}
-        if self._is_on_gpu and share < _LEAST_SHARE:
+        is_among_many = form.site.is_one_layer and self.single_layers > _FEW_LAYERS
+        if share < (_LAYERS_SHARE if is_among_many else _LEAST_SHARE if self._is_on_gpu else 0):
             decision.refusal = "It takes too little of the time."
         elif self._attempts >= _MOST_CONVERSIONS:
             decision.refusal = f"{_MOST_CONVERSIONS} modules that take more time were tried first."
@@ -178,7 +178,7 @@ class Converter:
             _close(decision.variants)
             self._store.put(key, {"refusal": decision.refusal, "opens": decision.opens})
         else:
-            shapes = _digest(sorted(form.shapes))
+            shapes = digest(sorted(form.shapes))
             self._store.put(key, {**kept, "shapes": shapes, "notes": decision.notes})
         return decision
 
@@ -226,13 +226,3 @@ def _reason(error: BridgeError) -> str:
             *(f"At {p.origin}: {p.why}".strip(": ") for p in error.places[:1] if p.origin),
         ]
     )
-
-
-def _digest(*values: object) -> str:
-    digest = Digest()
-    digest.add(values)
-    return str(digest)
-
-
-def _release_of(kind: type) -> str:
-    return str(getattr(sys.modules.get(kind.__module__.partition(".")[0]), "__version__", ""))

@@ -45,7 +45,7 @@ class ForwardJob:
         self._example = example.with_numbers(form.site, form.examples[0], self.carriers)
         self._device = example.device_of(form.site, self._example)
         self._rehearsal = rehearse(form.site, self._example)
-        self.written = self._rehearsal.written
+        self.written, self.read = self._rehearsal.written, self._rehearsal.read
 
     def identity(self) -> object:
         """What decides the engine, beyond the form's key."""

@@ -21,8 +21,6 @@ _ROWS, _LENGTH = 8, 512
 # What transformers makes where nothing says how many.
 _NEW_TOKENS = 20
 _NEEDS_LAYERS = ("output_attentions", "output_hidden_states", "past_key_values", "cache")
-# The batch, the tokens on the decoder's side, and those of a source of text.
-_LIMITS = {"batch": "max_batch", "seq": "max_length", "seq_2": "max_source_length"}
 
 
 class Request:
@@ -43,24 +41,16 @@ class Request:
         return next((value for value in values if value is not None), None)
 
     def sizes(self) -> Sizes:
-        has_encoder, length = self._model.config.is_encoder_decoder, self.prompt.shape[1]
-        start = 1 if has_encoder else length
-        new = self.setting("max_new_tokens")
-        total = start + new if new else self.setting("max_length") or start + _NEW_TOKENS
-        sizes = {
-            "batch": len(self.prompt) * self.copies,
-            "seq": min(total, _positions(self._model) or total),
-        }
-        return sizes | ({"seq_2": length} if has_encoder and self.prompt.dim() == 2 else {})
+        length, new = self.prompt.shape[1], self.setting("max_new_tokens")
+        total = length + new if new else self.setting("max_length") or length + _NEW_TOKENS
+        return {"batch": len(self.prompt) * self.copies, "seq": total}
 
 
 class GenerationVariant:
     def __init__(self, lm: Any, model: Any) -> None:
         self._lm, self._model = lm, model
         self.engines = {"": lm.engine}
-        if model.config.is_encoder_decoder:
-            self.engines["encoder"] = lm.encoder.engine
-        self.limits = {name: getattr(lm, own) for name, own in _LIMITS.items() if hasattr(lm, own)}
+        self.limits = {"batch": lm.max_batch, "seq": lm.max_length}
         # While the application's result is checked.
         self.is_on_trial = False
 
@@ -91,9 +81,10 @@ class GenerationVariant:
         sizes, rows = request.sizes(), self._lm.max_batch // request.copies
         over = {name: (1, size, size) for name, size in sizes.items() if size > self.limits[name]}
         if over and not (set(over) == {"batch"} and rows and _can_split(request, args, kwargs)):
+            is_possible = sizes["seq"] <= (_positions(self._model) or sizes["seq"])
             raise OutOfRange(
                 f"generate() needs more room than its engine has: {self.describe()}.",
-                f"profiles={over} would cover that.",
+                f"profiles={over} would cover that." if is_possible else "Lower max_new_tokens.",
             )
         self._lm.generation_config = self._model.generation_config
         if not over:
@@ -122,13 +113,15 @@ class GenerationVariant:
 class GenerationJob:
     """Raises a BridgeError where the model can have no engines."""
 
-    written: frozenset[str] = frozenset()
+    written = read = frozenset[str]()
 
     def __init__(self, form: Form, settings: Settings, given: Sequence[Ranges]) -> None:
         self._model: Any = form.site.module
         self._settings = settings
         if "generate" in vars(self._model) or not _is_transformers(type(self._model).generate):
             raise ExportError("Its generate() is its own, and not transformers'.")
+        if self._model.config.is_encoder_decoder:
+            raise ExportError("Only a decoder-only model gets an engine for generate().")
         seen = [Request(self._model, call.args, call.kwargs).sizes() for call in form.examples]
         most = {name: max(sizes[name] for sizes in seen) for name in seen[0]}
         room = {name: max(2 * size, _LENGTH) for name, size in most.items()}
@@ -142,20 +135,18 @@ class GenerationJob:
     def load(self, folder: Path, decision: Mapping[str, Any]) -> GenerationVariant:
         from bridge import hf
 
-        load: Any = hf.load_seq2seq if self._model.config.is_encoder_decoder else hf.load_causal_lm
         options = self._settings.options
         device = self._model.device.index or 0 if options.device is None else options.device
-        return GenerationVariant(load(folder, options.backend, device=device), self._model)
+        lm = hf.load_causal_lm(folder, options.backend, device=device)
+        return GenerationVariant(lm, self._model)
 
     def build(self, folder: Path | None) -> tuple[GenerationVariant, dict[str, Any]]:
         from bridge import hf
 
-        export: Any = (
-            hf.export_seq2seq if self._model.config.is_encoder_decoder else hf.export_causal_lm
-        )
-        lm = export(
+        lm = hf.export_causal_lm(
             self._model,
-            **{_LIMITS[name]: most for name, most in self._limits.items()},
+            max_batch=self._limits["batch"],
+            max_length=self._limits["seq"],
             precision=self._settings.precision,
             output_dir=folder,
             options=self._settings.options,
@@ -177,8 +168,8 @@ class GenerationJob:
 
 def _positions(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
-    limits = (getattr(config, n, None) for n in ("max_target_positions", "max_position_embeddings"))
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def _is_transformers(function: Any) -> bool:

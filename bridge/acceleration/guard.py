@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
-from bridge import nesting
 from bridge.acceleration.contents import Contents, Key, is_same, spelled
+from bridge.acceleration.identity import described
 from bridge.acceleration.site import Site
 from bridge.acceleration.weights import Weights
 
@@ -17,6 +19,8 @@ class Guard:
     def __init__(self, site: Site) -> None:
         # Attributes that the module's own calls write, and that are so no settings.
         self.written: set[str] = set()
+        # The names that its calls were seen to ask for.
+        self.read: set[str] = set()
         self._site = site
         self._weights = Weights()
         self._lock = threading.RLock()
@@ -24,7 +28,9 @@ class Guard:
 
     def accept(self) -> None:
         """Takes the module as it is now for what was built."""
+        self.contents = Contents(self._site)
         self._values, self._checksums = self._read()
+        self._attributes = self.contents.attributes
         self._objection = self.contents.obstacle
 
     def objection(self) -> str:
@@ -37,26 +43,44 @@ class Guard:
                 self._objection = self._judge()
             return self._objection
 
-    def excuse_writes(self, before: Contents) -> None:
-        """After a call of the original, which may have filled a cache among its attributes."""
-        if not before.are_unchanged():
-            with self._lock:
-                after = Contents(self._site).values
-                self.written |= {name for name, _ in changed(before.values, after)}
+    @contextlib.contextmanager
+    def excusing(self, *, has_engines_form: bool) -> Iterator[None]:
+        """Around a call of the original, which may fill a cache among its attributes.
+
+        The export has shown that no result depends on what calls in an engine's form write. Of any
+        other call, only the private notes that it adds are excused.
+        """
+        with self._lock:
+            before = None if self.objection() else self.contents
+        try:
+            yield
+        finally:
+            if before is not None and not before.are_unchanged():
+                with self._lock:
+                    after = Contents(self._site)
+                    names = {name for name, _ in changed(before.values, after.values)}
+                    notes = {n for n in after.attributes - before.attributes if _last(n)[0] == "_"}
+                    notes -= {name for name in notes if _last(name) in self.read}
+                    self.written |= names & after.attributes if has_engines_form else notes
 
     def description(self) -> list[object]:
         """The same in another process, where the module is the same."""
         return [
-            (key, self._checksums.get(key) or _described(value))
+            (key, self._checksums.get(key) or described(value))
             for key, value in self._values.items()
-            if key[0] not in self.written
+            if self._matters(key[0])
         ]
 
     def release(self) -> None:
         self._weights.release()
 
+    def _matters(self, name: str) -> bool:
+        if name in self.written:
+            return False
+        is_plain = name in self._attributes or name in self.contents.attributes
+        return not is_plain or _last(name) in self.read or _last(name) in self._site.mentions.words
+
     def _read(self) -> tuple[dict[Key, Any], dict[Key, str]]:
-        self.contents = Contents(self._site)
         tensors = self.contents.tensors
         by_id = self._weights.read(tensors.values())
         # Without the tensors, so that one which is replaced is freed.
@@ -69,10 +93,8 @@ class Guard:
             return self.contents.obstacle
         values, checksums = self._read()
         for key in [*changed(self._checksums, checksums), *changed(self._values, values)]:
-            # Libraries keep their books in private attributes, which they add as they go.
-            is_new_note = key not in self._values and key[0].rpartition(".")[2].startswith("_")
-            if key[0] not in self.written and not (is_new_note and not key[1]):
-                return f"Its {spelled(key)} has changed since the engine was built."
+            if self._matters(key[0]):
+                return f"{spelled(key) or 'Its class'} has changed since the engine was built."
         return ""
 
 
@@ -81,9 +103,5 @@ def changed(before: dict[Key, Any], after: dict[Key, Any]) -> list[Key]:
     return [key for key in keys if not is_same(before.get(key, _ABSENT), after.get(key, _ABSENT))]
 
 
-def _described(value: Any) -> str:
-    if isinstance(value, frozenset):
-        return repr(sorted(map(_described, value)))
-    if nesting.is_constant(value):
-        return repr(value)
-    return getattr(value, "__qualname__", None) or type(value).__qualname__
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]

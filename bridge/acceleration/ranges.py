@@ -88,7 +88,10 @@ def _highest(size: Size, sizes: Sequence[Size], trial: Trial, lean: Mapping[Axis
         # The same for both sides, since the next picture may stand upright.
         sides = [max(other.seen) for other in sizes if other.is_spatial]
         even = max(2 * min(sides), max(sides) * 3 // 2)
-        return next((value for value in (even, 2 * high) if work(value)), high)
+        # Four times the pixels of a large picture would take minutes to check.
+        is_large = (work(size.example) or 0) > _LONG_ROW / 4
+        tried = (max(sides) * 5 // 4, max(sides)) if is_large else ()
+        return next((value for value in (*tried, even, 2 * high) if work(value)), high)
     wanted = _limit(size, trial, lean) or max(4 * high, _USUAL_LIMIT)
     while high < wanted:
         longer = min(max(2 * high, _SHORT), wanted)

@@ -12,6 +12,7 @@ from bridge import nesting
 from bridge.acceleration.application import Draws
 from bridge.acceleration.contents import Contents, spelled
 from bridge.acceleration.guard import changed
+from bridge.acceleration.reads import noting_attributes
 from bridge.acceleration.site import Site
 from bridge.acceleration.watch import Call, named
 from bridge.errors import ExportError
@@ -27,17 +28,21 @@ class Rehearsal:
     filled: str | None
     # Attributes in which it keeps counts, or caches that do not depend on the data.
     written: frozenset[str]
+    # The names that it asks of modules.
+    read: frozenset[str]
 
 
 def rehearse(site: Site, example: Call) -> Rehearsal:
     """Raises ExportError where the application could miss something that the call does."""
     call = ExampleCall(site.model, example.args, example.kwargs)
     draws = Draws()
+    read: set[str] = set()
     try:
         with borrowed(site.model):
             start = Contents(site)
             versions = {key: _version(tensor) for key, tensor in start.tensors.items()}
-            result, filled = _call(site, call, [t.clone() for t in call.tensors.values()])
+            with noting_attributes(read):
+                result, filled = _call(site, call, [t.clone() for t in call.tensors.values()])
             if draws.has_torch_drawn():
                 raise ExportError("It draws random numbers, and an engine would draw others.")
             kept = [key for key, t in start.tensors.items() if _version(t) != versions[key]]
@@ -55,7 +60,7 @@ def rehearse(site: Site, example: Call) -> Rehearsal:
     finally:
         draws.restore()
     written = frozenset(name for name, _ in changed(start.values, last.values))
-    return Rehearsal(result, filled, written)
+    return Rehearsal(result, filled, written, frozenset(read))
 
 
 def _call(site: Site, call: ExampleCall, tensors: list[torch.Tensor]) -> tuple[Any, str | None]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bridge.acceleration.reach import joined
+from bridge.acceleration.reads import Mentions
 
 
 @dataclass(eq=False)
@@ -41,7 +42,18 @@ class Site:
         # Reports name a model after its class.
         model = type(type(self.module).__name__, (torch.nn.Module,), {"forward": forward})()
         model.module, model.method, model.training = self.module, self.method, False
+        # Never called: it leads whatever examines the model's code to this method.
+        model.code = getattr(type(self.module), self.method)
         return model
+
+    @functools.cached_property
+    def mentions(self) -> Mentions:
+        return Mentions(self.model)
+
+    @property
+    def is_one_layer(self) -> bool:
+        """One of torch's own, such as a Linear."""
+        return type(self.module).__module__.startswith("torch.") and not self.has_parts
 
     @property
     def has_parts(self) -> bool:

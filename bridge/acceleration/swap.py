@@ -56,6 +56,7 @@ class Swap(Patch):
         # The application ran with gradients on, so that is no sign that it needs them.
         self.defers_gradients = False
         self.is_freed = False
+        self.has_served, self.last_fallback = False, ""
         # Whatever installed it.
         self.owner: Any = None
 
@@ -75,6 +76,7 @@ class Swap(Patch):
                 refusals.append(error)
             else:
                 self.tally.count("engine")
+                self.has_served = True
                 return result
         best = next((error for error in refusals if isinstance(error, OutOfRange)), refusals[0])
         why = f"{best.cause} {best.advice}"
@@ -93,11 +95,9 @@ class Swap(Patch):
             )
         self.tally.count("pytorch")
         self.tally.warn(self.site, kind, why)
-        before = self.guard.contents
-        try:
+        self.last_fallback = why
+        with self.guard.excusing(has_engines_form=kind in (OutOfRange.__name__, _GRADIENTS)):
             return self.original(*args, **kwargs)
-        finally:
-            self.guard.excuse_writes(before)
 
     def _with_gradients(
         self, variant: Variant, args: Sequence[Any], kwargs: Mapping[str, Any]
