@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bridge import nesting
+from bridge.acceleration import results
 from bridge.acceleration.application import Draws
 from bridge.acceleration.contents import Contents, spelled
 from bridge.acceleration.guard import changed
@@ -19,6 +20,7 @@ from bridge.errors import ExportError
 from bridge.export import failures
 from bridge.export.call import ExampleCall
 from bridge.export.scope import borrowed
+from bridge.verify.metrics import GRAPH_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def rehearse(site: Site, example: Call) -> Rehearsal:
             versions = {key: _version(tensor) for key, tensor in start.tensors.items()}
             with noting_attributes(read):
                 result, filled = _call(site, call, [t.clone() for t in call.tensors.values()])
-            if draws.has_torch_drawn():
+            # A draw that eval mode ignores, as for dropping layers, changes no result.
+            if draws.has_torch_drawn() and _is_random(site, call, result):
                 raise ExportError("It draws random numbers, and an engine would draw others.")
             kept = [key for key, t in start.tensors.items() if _version(t) != versions[key]]
             first = last = Contents(site)
@@ -81,6 +84,11 @@ def _call(site: Site, call: ExampleCall, tensors: list[torch.Tensor]) -> tuple[A
         if name != filled and _outline(value) != before[name]:
             raise ExportError(f"It changes its argument {name}.")
     return result, filled
+
+
+def _is_random(site: Site, call: ExampleCall, first: Any) -> bool:
+    second, _ = _call(site, call, [tensor.clone() for tensor in call.tensors.values()])
+    return bool(results.difference(results.frozen(second), results.frozen(first), GRAPH_TOLERANCE))
 
 
 def _outline(value: Any) -> Any:

@@ -15,7 +15,7 @@ from bridge.runtime import arrays
 from bridge.verify import metrics
 
 # One of these divides no other length in the model, and so marks the axes that hold rows.
-_PRIMES = (5, 7, 11, 13, 17, 19, 23)
+_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _MOST_ROWS = 1024
 _SHAPE_ALONE = ("new_", "empty_like", "full_like", "ones_like", "zeros_like")
 
@@ -28,9 +28,9 @@ def row_axes(
     Two things must hold: no output comes from an operator that merged or paired rows, and rows that
     all differ give the same results whole, in pieces, and among many.
     """
-    single = trial.tensors({**others, **batch.at(1)})
-    lengths = {n for t in (*single, *trial.model.state_dict().values()) for n in _shape(t) if n}
-    count = next((prime for prime in _PRIMES if all(n % prime for n in lengths)), None)
+    single = _Lengths()
+    trial.outputs(trial.tensors({**others, **batch.at(1)}), single)
+    count = next((prime for prime in _PRIMES if all(n % prime for n in single.found if n)), None)
     if count is None:
         return None
     axes = [dict(batch.axes).get(name) for name in trial.call.tensors]
@@ -76,15 +76,24 @@ def precision_of(tensors: Sequence[torch.Tensor]) -> str:
     return "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
 
 
-def _shape(value: Any) -> Sequence[int]:
-    return getattr(value, "shape", ())
-
-
 def _distinct(tensor: torch.Tensor, axis: int | None) -> torch.Tensor:
     """Tiling leaves rows of ids equal, so each is turned by another amount. Masks stay whole."""
     if axis is None or tensor.is_floating_point() or tensor.dim() < 2 or axis == tensor.dim() - 1:
         return tensor
     return torch.stack([row.roll(i, -1) for i, row in enumerate(tensor.unbind(axis))], axis)
+
+
+class _Lengths(Meter):
+    """Gathers the length of every axis that an operator meets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.found.update(n for tensor in tensors_in([args, kwargs, result]) for n in tensor.shape)
+        return result
 
 
 class _Tracker(Meter):
