@@ -157,7 +157,9 @@ def _report(
             decision.form.count,
             decision.share,
             [variant.describe() for variant in decision.variants],
-            [decision.refusal] if decision.refusal else decision.notes,
+            [decision.refusal]
+            if decision.refusal
+            else [*decision.notes, *(each.note for each in decision.variants if each.note)],
         )
         for decision in decisions
     ]

@@ -13,10 +13,12 @@ from bridge.acceleration import numbers
 from bridge.acceleration.axes import Size
 from bridge.acceleration.numbers import Number
 from bridge.acceleration.site import Site
-from bridge.acceleration.trial import Meter, Trial
+from bridge.acceleration.trial import Meter, Trial, tensors_in
 from bridge.acceleration.watch import MOST_FORMS, Call, Form, named
 from bridge.errors import ExportError
 from bridge.export.call import ExampleCall
+
+_COPYING = ("_to_copy", "clone", "repeat")
 
 
 def arguments(site: Site, call: Call) -> dict[str, Any]:
@@ -39,6 +41,42 @@ def varying_numbers(form: Form) -> dict[str, str]:
             widest = max(tensors, key=torch.Tensor.element_size, default=values[0])
             found[name] = numbers.carrier(str(numbers.spelling(widest)))
     return found
+
+
+def widened(site: Site, call: Call, carriers: Mapping[str, str]) -> dict[str, str]:
+    """An integer that is only ever cast to float32 is carried as that, and may so be a fraction."""
+    found = dict(carriers)
+    for name in (name for name, dtype in carriers.items() if numbers.kind(dtype) == "int"):
+        whole, real = (
+            Trial(site, with_numbers(site, call, {**found, name: dtype}))
+            for dtype in (found[name], "float32")
+        )
+        tensors = whole.tensors({})
+        uses = _Uses(dict(zip(whole.call.tensors, tensors, strict=True))[name])
+        wanted = whole.outputs(tensors, uses)
+        if uses.is_only_cast and _are_alike(real.outputs(real.tensors({}), Meter()), wanted):
+            found[name] = "float32"
+    return found
+
+
+class _Uses(Meter):
+    """Follows a tensor through its views and copies."""
+
+    def __init__(self, source: torch.Tensor) -> None:
+        super().__init__()
+        self.is_only_cast = True
+        self._copies = [source]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if any(tensor is own for tensor in tensors_in([args, kwargs]) for own in self._copies):
+            is_copy = func.is_view or func.overloadpacket.__name__ in _COPYING
+            dtype = getattr(result, "dtype", None)
+            if is_copy and dtype == self._copies[0].dtype:
+                self._copies.append(result)
+            elif not is_copy or dtype != torch.float32:
+                self.is_only_cast = False
+        return result
 
 
 def by_value(form: Form) -> list[Form]:

@@ -41,8 +41,9 @@ class ForwardJob:
     def __init__(self, form: Form, settings: Settings, given: Sequence[Ranges]) -> None:
         self._form, self._site = form, form.site
         self._settings, self._given = settings, given
-        self.carriers = example.varying_numbers(form)
-        self._example = example.with_numbers(form.site, form.examples[0], self.carriers)
+        first = form.examples[0]
+        self._carriers = example.widened(form.site, first, example.varying_numbers(form))
+        self._example = example.with_numbers(form.site, first, self._carriers)
         self._device = example.device_of(form.site, self._example)
         self._rehearsal = rehearse(form.site, self._example)
         self.written, self.read = self._rehearsal.written, self._rehearsal.read
@@ -50,7 +51,7 @@ class ForwardJob:
     def identity(self) -> object:
         """What decides the engine, beyond the form's key."""
         given = example.arguments(self._site, self._example)
-        return self.carriers, sorted(numbers.summary(given).items())
+        return self._carriers, sorted(numbers.summary(given).items())
 
     def load(self, folder: Path, decision: Mapping[str, Any]) -> Variant:
         options = self._settings.options
@@ -71,7 +72,7 @@ class ForwardJob:
         profiles = overridden(ranges.profiles_for(sizes, trial, budget), self._given)
         engine = self._widest_engine(trial.call, sizes, profiles, folder)
         is_split = BATCH in engine.profiles[0].ranges and not _has_sizes_from_data(engine, row_axes)
-        tried = example.tried_numbers(self._site, self._example, self.carriers)
+        tried = example.tried_numbers(self._site, self._example, self._carriers)
         fit = Fit(tried, row_axes if is_split else None, generators)
         variant = Variant(engine, fit, self._rehearsal, self._device)
         return variant, {"fit": dataclasses.asdict(fit)}

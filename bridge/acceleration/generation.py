@@ -21,6 +21,10 @@ _ROWS, _LENGTH = 8, 512
 # What transformers makes where nothing says how many.
 _NEW_TOKENS = 20
 _NEEDS_LAYERS = ("output_attentions", "output_hidden_states", "past_key_values", "cache")
+_NOT_COMPARED = (
+    "Its logits were compared, but not its text: with sampling or in half precision, "
+    "rounding may choose other tokens."
+)
 
 
 class Request:
@@ -53,11 +57,13 @@ class GenerationVariant:
         self.limits = {"batch": lm.max_batch, "seq": lm.max_length}
         # While the application's result is checked.
         self.is_on_trial = False
+        self.note = ""
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request = Request(self._model, args, kwargs)
         if not self.is_on_trial or not self._may_take_another_turn(request):
             return self._generate(request, args, kwargs)
+        self.note = _NOT_COMPARED
         draws = Draws()
         self._generate(request, args, _without_streamer(kwargs))
         draws.restore()

@@ -47,12 +47,20 @@ class Trial:
 
     def tensors(self, sizes: Mapping[Axis, int]) -> list[torch.Tensor]:
         """The example's, cut or tiled along these axes."""
+        tensors = self.call.tensors
+        shorter = {
+            tensors[name].shape[axis]: size
+            for (name, axis), size in sizes.items()
+            if axis and size < tensors[name].shape[axis]
+        }
         found = []
-        for name, tensor in self.call.tensors.items():
+        for name, tensor in tensors.items():
             shape = [sizes.get((name, axis), size) for axis, size in enumerate(tensor.shape)]
-            found.append(
-                arrays.to_torch(resize(arrays.to_numpy(tensor), shape).copy(), tensor.device)
-            )
+            values = arrays.to_numpy(tensor)
+            # The lengths of padded rows must be cut with the rows.
+            if values.ndim == 1 and values.dtype.kind == "i" and values.max(initial=0) in shorter:
+                values = values.clip(max=shorter[values.max()])
+            found.append(arrays.to_torch(resize(values, shape).copy(), tensor.device))
         return found
 
     def outputs(

@@ -38,6 +38,9 @@ class Fit:
 
 
 class Variant:
+    # For the report, of what checking the application has left out.
+    note = ""
+
     def __init__(
         self, engine: Engine, fit: Fit, rehearsal: Rehearsal, device: torch.device
     ) -> None:

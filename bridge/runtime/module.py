@@ -7,9 +7,8 @@ import dataclasses
 import functools
 import itertools
 import json
-import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -28,14 +27,18 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
         weight = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
         found = {"dtype": str(weight.dtype).removeprefix("torch."), "device": weight.device.type}
     config: Any = getattr(model, "config", None)
-    # A configuration that JSON cannot hold is left out.
-    with contextlib.suppress(TypeError, ValueError):
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
-            text = config.to_json_string(use_diff=False)
-            found["main_input_name"] = model.main_input_name
-        else:
-            text = json.dumps(dict(config) if isinstance(config, Mapping) else vars(config))
-        found["config"] = json.loads(text, object_hook=_without_paths)
+    # Only what transformers and diffusers themselves publish: other settings may hold secrets.
+    writers = (model, config)
+    writer: Any = next((each for each in writers if hasattr(type(each), "to_json_string")), None)
+    is_transformers = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    if writer is not None:
+        # A configuration that JSON cannot hold is left out.
+        with contextlib.suppress(TypeError, ValueError):
+            text = writer.to_json_string(**{"use_diff": False} if is_transformers else {})
+            found["config"] = _without_paths(json.loads(text))
+            if is_transformers:
+                found["main_input_name"] = model.main_input_name
+                found["generates"] = hasattr(model, "generate")
     return found
 
 
@@ -65,6 +68,10 @@ def as_module(engine: Engine) -> EngineModule:
     module.config, module.main_input_name = config, original["main_input_name"]
     module.name_or_path = config.name_or_path
     module.output_base = transformers.utils.ModelOutput
+    vars(module)["save_pretrained"] = _refuse_saving
+    if original.get("generates"):
+        # A pipeline asks only if it would generate.
+        vars(module).update(can_generate=_refuse_generating, generate=_refuse_generating)
     return module
 
 
@@ -113,6 +120,17 @@ class EngineModule(torch.nn.Module):
         return repr(self.engine)
 
 
+def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError("The module has no weights to save.", "Keep the engine with output_dir=.")
+
+
+def _refuse_generating(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError(
+        "The engine stands for one call of the model, and cannot generate.",
+        "Use bridge.accelerate on the pipeline, or bridge.hf.export_causal_lm.",
+    )
+
+
 @functools.cache
 def _named_class(name: str, *bases: type) -> type[EngineModule]:
     return type(name, (EngineModule, *bases), {"__module__": __name__})
@@ -124,6 +142,10 @@ def _output_class(base: type, names: tuple[str, ...]) -> type:
     return dataclasses.make_dataclass("Output", fields, bases=(base,))
 
 
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_paths(value: Any) -> Any:
     """A bundle holds no absolute path."""
-    return {k: v for k, v in settings.items() if not (isinstance(v, str) and os.path.isabs(v))}
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
