@@ -207,7 +207,9 @@ def _register_pytrees() -> None:
             return list(items(value).values()), [[*items(value)], [*getattr(value, "_unset", ())]]
 
         def with_keys(value: Any) -> tuple[list[Any], Any]:
-            keyed = [(pytree.MappingKey(key), item) for key, item in items(value).items()]
+            keyed: list[Any] = [
+                (pytree.MappingKey(key), item) for key, item in items(value).items()
+            ]
             return keyed, flatten(value)[1]
 
         with contextlib.suppress(ValueError):  # Another thread was first.

@@ -11,9 +11,9 @@ import torch
 import bridge
 
 on_gpu = torch.cuda.is_available()
-pipe = diffusers.DiffusionPipeline.from_pretrained(
-    sys.argv[1], torch_dtype=torch.float16 if on_gpu else torch.float32
-).to("cuda" if on_gpu else "cpu")
+pipe = diffusers.DiffusionPipeline.from_pretrained(sys.argv[1])
+if on_gpu:
+    pipe.to("cuda", torch.float16)
 
 fast = bridge.accelerate(
     pipe,

@@ -29,6 +29,11 @@ def bert_config(**settings):
     )
 
 
+def save_bert(kind, folder, **settings):
+    kind(bert_config(**settings)).save_pretrained(folder)
+    bert_tokenizer().save_pretrained(folder)
+
+
 def text_classifier():
     torch.manual_seed(0)
     model = transformers.BertForSequenceClassification(bert_config(id2label={0: "no", 1: "yes"}))

@@ -114,7 +114,7 @@ def _convert(
                 "Pass the object that holds the models, and a function that uses it.",
             )
         check.require_repeated(result)
-        converter.single_layers = sum(form.site.is_one_layer for form in watch.forms.values())
+        converter.parts = len(watch.forms)
         new = [(key, form) for key, form in watch.forms.items() if key not in decisions]
         for key, form in sorted(new, key=lambda pair: -pair[1].seconds):
             decisions[key] = converter.decide(form, form.seconds / seconds)
@@ -168,7 +168,8 @@ def _report(
         application.name,
         options.backend,
         parts,
-        *seconds,
+        seconds_before=seconds[0],
+        seconds_after=seconds[1],
         was_checked=bool(options.verify),
         was_loaded=was_loaded,
     )

@@ -94,7 +94,7 @@ class Contents:
             for name in _HOOKS:
                 self._hooks(own[name], path)
         self._live += [own[name] for name in _REGISTRIES if isinstance(own[name], dict)]
-        for name, value in (item for name in _REGISTRIES for item in own[name].items()):
+        for name, value in (item for registry in _REGISTRIES for item in own[registry].items()):
             self._value(value, joined(path, name), ())
         for name, value in [item for item in own.items() if item[0] not in _OWN]:
             self.attributes.add(joined(path, name))

@@ -28,9 +28,10 @@ from bridge.torch_backend.settings import Settings
 _MOST_CONVERSIONS = 48
 # On a GPU, a module with less of the run's time than this is not worth an engine.
 _LEAST_SHARE = 0.002
-# Nor, on any backend, is one of many single layers, as a model falls into that keeps a cache.
-_FEW_LAYERS, _LAYERS_SHARE = 8, 0.1
+# On any backend, where a model has fallen into many parts: for a part, and for a single layer.
+_MANY_PARTS, _PARTS_SHARE, _LAYERS_SHARE = 16, 0.01, 0.1
 _WARM_UP, _TIMED_SECONDS, _MOST_TIMED = 3, 0.2, 30
+_OUT_OF_MEMORY = "Converting it ran out of memory. Narrower profiles need less."
 # These change how an engine is made or opened, and not what it is.
 _IRRELEVANT = ("build_timeout", "cache", "device", "max_cuda_graphs", "verbose")
 
@@ -49,13 +50,11 @@ class Decision:
 
 
 class Converter:
-    def __init__(
-        self, settings: Settings, overrides: Overrides, store: Store
-    ) -> None:
+    def __init__(self, settings: Settings, overrides: Overrides, store: Store) -> None:
         self.swaps: dict[Site, Swap] = {}
         self.tally = Tally()
-        # How many of torch's own layers are called with no converted module around them.
-        self.single_layers = 0
+        # How many forms of call the run makes outside the modules that have engines.
+        self.parts = 0
         self._settings, self._overrides, self._store = settings, overrides, store
         self._guards: dict[Site, Guard] = {}
         self._is_on_gpu = settings.options.backend == "tensorrt"
@@ -113,12 +112,16 @@ class Converter:
         if site not in self._guards:
             self._guards[site] = Guard(site)
         guard = self._guards[site]
+        earlier = set(guard.written)
         guard.written |= job.written
         guard.read |= job.read
         key = self._store.key(site.title, self._identity(form, job, guard, given))
         with guard.excusing(has_engines_form=True):
             decision = self._earlier(form, job, key) or self._new(form, job, key, share)
-        if job.written and decision.variants:
+        if not decision.variants:
+            # Such calls go on writing, and the engine of another form may have read that.
+            guard.written = earlier
+        elif job.written:
             decision.notes.append(f"Its calls no longer write {', '.join(sorted(job.written))}.")
         decision.keys = [key]
         return decision
@@ -154,8 +157,7 @@ class Converter:
     def _new(self, form: Form, job: Any, key: str, share: float) -> Decision:
         decision = Decision(form)
         kept: dict[str, Any] = {}
-        is_among_many = form.site.is_one_layer and self.single_layers > _FEW_LAYERS
-        if share < (_LAYERS_SHARE if is_among_many else _LEAST_SHARE if self._is_on_gpu else 0):
+        if share < self._least_share(form.site):
             decision.refusal = "It takes too little of the time."
         elif self._attempts >= _MOST_CONVERSIONS:
             decision.refusal = f"{_MOST_CONVERSIONS} modules that take more time were tried first."
@@ -174,6 +176,8 @@ class Converter:
                 raise
             except BridgeError as error:
                 decision.refusal, decision.opens = _reason(error), True
+            except (MemoryError, torch.OutOfMemoryError):
+                decision.refusal, decision.opens = _OUT_OF_MEMORY, True
         if decision.refusal:
             _close(decision.variants)
             self._store.put(key, {"refusal": decision.refusal, "opens": decision.opens})
@@ -181,6 +185,11 @@ class Converter:
             shapes = digest(sorted(form.shapes))
             self._store.put(key, {**kept, "shapes": shapes, "notes": decision.notes})
         return decision
+
+    def _least_share(self, site: Site) -> float:
+        if self.parts > _MANY_PARTS:
+            return _PARTS_SHARE if site.has_parts else _LAYERS_SHARE
+        return _LEAST_SHARE if self._is_on_gpu else 0
 
     def _time(self, decision: Decision, job: Any) -> None:
         form, [variant] = decision.form, decision.variants

@@ -15,7 +15,7 @@ from bridge.acceleration import example, numbers, ranges, rows
 from bridge.acceleration.axes import BATCH, Size, sizes_of
 from bridge.acceleration.overrides import overridden
 from bridge.acceleration.ranges import Ranges
-from bridge.acceleration.rehearsal import rehearse
+from bridge.acceleration.rehearsal import refuse_notes, rehearse
 from bridge.acceleration.trial import Trial
 from bridge.acceleration.variant import Fit, OutOfRange, Variant
 from bridge.acceleration.watch import Call, Form
@@ -32,6 +32,7 @@ from bridge.report import PASSED
 from bridge.runtime import Engine, arrays
 from bridge.torch_backend.settings import Settings
 from bridge.verify.cases import Case, judge, set_typical_magnitudes
+from bridge.verify.metrics import TOLERANCES
 from bridge.verify.ties import NearTies
 
 
@@ -68,6 +69,7 @@ class ForwardJob:
         generators = example.unused_generators(self._form, self._example)
         budget = ranges.BUDGETS[self._settings.options.backend]
         sizes = sizes_of(self._form, trial)
+        refuse_notes(self._site, trial.call, trial.tensors(ranges.elsewhere(sizes, trial)))
         sizes, row_axes = self._with_rows(sizes, trial, budget)
         profiles = overridden(ranges.profiles_for(sizes, trial, budget), self._given)
         engine = self._widest_engine(trial.call, sizes, profiles, folder)
@@ -92,7 +94,7 @@ class ForwardJob:
         """On the application's own inputs, as the application passes them."""
         engine = variant.engine
         folder = Path(engine.path or "")
-        tolerance = bundle.Manifest.read(folder).tolerance
+        tolerance = bundle.Manifest.read(folder).tolerance or TOLERANCES[engine.report.precision]
         cases, results = [], []
         for call in calls:
             inputs = variant.inputs(call.args, call.kwargs)
@@ -108,7 +110,7 @@ class ForwardJob:
         set_typical_magnitudes(cases)
         graph = functools.partial(graph_fixes.load, folder / bundle.GRAPH_FILE, trust_shapes=True)
         ties = NearTies(graph, engine.signature, engine.profiles)
-        for case, result in zip(cases, results, strict=True) if tolerance else ():
+        for case, result in zip(cases, results, strict=True):
             if (check := judge("engine", case, result, tolerance, ties).check).status != PASSED:
                 raise VerificationError(f"The engine differs on a call of run(). {check.note}")
 

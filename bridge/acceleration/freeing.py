@@ -11,6 +11,9 @@ from bridge.acceleration import patches
 from bridge.acceleration.swap import FREED, Swap
 from bridge.errors import RunError
 
+# Each would use the placeholders.
+_REFUSED = ("forward", "_save_to_state_dict", "_load_from_state_dict")
+
 
 class Freed:
     """A freed parameter keeps its shape, type and device, which applications read, on one NaN."""
@@ -38,12 +41,7 @@ class Freed:
 
     def free(self) -> None:
         for path, module in self._emptied:
-            # Saving would write the placeholders.
-            names = [
-                n
-                for n in ("forward", "_save_to_state_dict")
-                if not isinstance(vars(module).get(n), Swap)
-            ]
+            names = [name for name in _REFUSED if not isinstance(vars(module).get(name), Swap)]
             self._refusals += [_Refusal(path, module, name) for name in names]
         patches.install(self._refusals)
         for weight in self._weights:

@@ -122,11 +122,12 @@ class GenerationJob:
     written = read = frozenset[str]()
 
     def __init__(self, form: Form, settings: Settings, given: Sequence[Ranges]) -> None:
-        self._model: Any = form.site.module
+        model: Any = form.site.module
+        self._model = model
         self._settings = settings
-        if "generate" in vars(self._model) or not _is_transformers(type(self._model).generate):
+        if "generate" in vars(model) or not model.generate.__module__.startswith("transformers."):
             raise ExportError("Its generate() is its own, and not transformers'.")
-        if self._model.config.is_encoder_decoder:
+        if model.config.is_encoder_decoder:
             raise ExportError("Only a decoder-only model gets an engine for generate().")
         seen = [Request(self._model, call.args, call.kwargs).sizes() for call in form.examples]
         most = {name: max(sizes[name] for sizes in seen) for name in seen[0]}
@@ -176,10 +177,6 @@ def _positions(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
-
-
-def _is_transformers(function: Any) -> bool:
-    return function.__module__.startswith("transformers.")
 
 
 def _can_split(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -49,5 +49,5 @@ def described(value: Any) -> str:
 def _described_class(kind: type) -> str:
     """A library's by its release. The members of the user's are among a module's contents."""
     homes = {base.__module__.partition(".")[0] for base in kind.__mro__ if code.is_library(base)}
-    releases = sorted(str(getattr(sys.modules.get(home), "__version__", "")) for home in homes)
+    releases = sorted(str(vars(sys.modules[h]).get("__version__")) for h in homes & {*sys.modules})
     return f"{kind.__qualname__} {releases}"

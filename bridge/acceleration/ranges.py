@@ -16,6 +16,8 @@ Ranges = dict[str, Range]
 BUDGETS = {"tensorrt": 5e11, "onnxruntime": 5e10}
 # Of one row. Past the first a length stops growing, and past the second every size stays as seen.
 _LONG_ROW, _HEAVY_ROW = 2e11, 5e11
+# Of a call, since the checks hold several copies of its outputs. One long row may take more.
+_ELEMENTS, _ROW_ELEMENTS = 2**27, 2**28
 _FEW_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 8, 32, 64
 _LONGEST, _USUAL_LIMIT, _SHORT = 8192, 512, 64
 # Enough to reach a table of positions, which comes first in a model.
@@ -30,11 +32,12 @@ def profiles_for(sizes: Sequence[Size], trial: Trial, budget: float) -> list[Ran
     rows = 1 if batch and trial.at(batch.at(1)).work else batch.example if batch else 1
     lean = batch.at(rows) if batch else {}
 
-    def row_work(point: Mapping[str, int]) -> float:
-        axes = {axis: point[size.name] for size in others for axis in size.axes}
-        return (trial.at(lean | axes).work or math.inf) / rows
+    def cost(point: Mapping[str, int]) -> tuple[float, float]:
+        """The work and the elements of one row."""
+        outcome = trial.at(lean | {a: point[size.name] for size in others for a in size.axes})
+        return (outcome.work or math.inf) / rows, max(outcome.elements, 1) / rows
 
-    is_heavy = _HEAVY_ROW < row_work({size.name: size.example for size in others}) < math.inf
+    is_heavy = _HEAVY_ROW < cost({size.name: size.example for size in others})[0] < math.inf
     long: Ranges = {
         size.name: (min(size.seen), size.usual, max(size.seen))
         if is_heavy
@@ -48,8 +51,8 @@ def profiles_for(sizes: Sequence[Size], trial: Trial, budget: float) -> list[Ran
         return [{BATCH: (min(batch.seen), batch.usual, most_seen), **long}]
 
     def with_batch(ranges: Ranges, at_least: int) -> Ranges:
-        work = row_work({name: span[2] for name, span in ranges.items()})
-        affordable = 2 ** int(math.log2(max(budget / work, 1)))
+        work, elements = cost({name: span[2] for name, span in ranges.items()})
+        affordable = 2 ** int(math.log2(max(min(budget / work, _ELEMENTS / elements), 1)))
         high = max(min(affordable, max(_MOST_ROWS, 2 * most_seen)), at_least, least)
         return {BATCH: (least, min(max(batch.usual, least), high), high), **ranges}
 
@@ -105,7 +108,7 @@ def _highest(size: Size, sizes: Sequence[Size], trial: Trial, lean: Mapping[Axis
                 high, longer = (middle, longer) if work(middle) else (high, middle)
             return high
         high = longer
-        if needed > _LONG_ROW:
+        if needed > _LONG_ROW or trial.at({**lean, **size.at(high)}).elements > _ROW_ELEMENTS:
             break
     return high
 
@@ -121,6 +124,16 @@ def _limit(size: Size, trial: Trial, lean: Mapping[Axis, int]) -> int | None:
     beyond = trial.at({**lean, **size.at(_LONGEST + 1)}, _WORK_TO_FAIL)
     has_limit = max(size.seen) < _LONGEST and not beyond.work and not beyond.was_stopped
     return _LONGEST if has_limit else None
+
+
+def elsewhere(sizes: Sequence[Size], trial: Trial) -> dict[Axis, int]:
+    """A point at which the model runs, where as many sizes as can differ from the example's."""
+    point: dict[Axis, int] = {}
+    for size in sizes:
+        values = [n for n in (size.example // 2, 2 * size.example, *size.seen) if n > 1]
+        points = (point | size.at(n) for n in values if n != size.example)
+        point = next((each for each in points if trial.at(each).work), point)
+    return point
 
 
 def small(size: Size, trial: Trial) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -19,20 +18,18 @@ class Mentions:
     """From the text of the code, and so of every branch."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        snapshot = Snapshot(model, follows_code=True, is_tracing=True)
-        self.words = set(snapshot.words)
-        for kind in {base for module in model.modules() for base in type(module).__mro__}:
-            self.words |= _unfollowed_words(kind)
+        snapshot = Snapshot(model, follows_code=True, is_tracing=True, examines=code.is_users)
+        self.words = _with_methods(snapshot.words, model)
         # The user's globals, class attributes and closures, each with a title.
         self.outside: list[tuple[str, holders.Names]] = []
         for holder in (each for each in snapshot.holders if isinstance(each, holders.Names)):
             owner = holder.owner
             if isinstance(owner, types.CellType):
                 self.outside.append((f"closure {len(self.outside)}'s {holder.path}", holder))
-            elif isinstance(owner, type) and not code.is_library(owner):
+            elif isinstance(owner, type):
                 self.outside.append((owner.__name__, holder))
-            elif isinstance(owner, dict) and code.is_users(owner.get("__file__") or "<string>"):
-                self.outside += [(str(owner.get("__name__")), holder)] if holder.saved else []
+            elif isinstance(owner, dict) and holder.saved:
+                self.outside.append((str(owner.get("__name__")), holder))
 
 
 @contextlib.contextmanager
@@ -50,16 +47,17 @@ def noting_attributes(names: set[str]) -> Iterator[None]:
         del torch.nn.Module.__getattribute__
 
 
-@functools.lru_cache(maxsize=1024)
-def _unfollowed_words(kind: type) -> frozenset[str]:
-    """A snapshot does not follow the code of torch and transformers, so all their methods count."""
-    if kind is torch.nn.Module or code.is_examined(code.file_of(kind)):
-        return frozenset()
-    members = (m.fget if isinstance(m, property) else m for m in vars(kind).values())
-    bodies = [inspect.unwrap(m) for m in members if inspect.isfunction(m)]
-    return frozenset(
-        word
-        for body in bodies
-        if inspect.isfunction(body) and body.__name__ != "__init__"
-        for word in (*code.mentioned(body.__code__), *code.texts(body.__code__))
-    )
+def _with_methods(words: set[str], model: torch.nn.Module) -> set[str]:
+    """Adds the words of the libraries' methods that these lead to."""
+    kinds = {base for module in model.modules() for base in type(module).__mro__}
+    waiting, found = list(words), set(words)
+    while waiting:
+        word = waiting.pop()
+        for member in (vars(kind)[word] for kind in kinds if word in vars(kind)):
+            body: Any = member.fget if isinstance(member, property) else member
+            body = inspect.unwrap(body) if inspect.isfunction(body) else None
+            if inspect.isfunction(body) and word != "__init__":
+                new = {*code.mentioned(body.__code__), *code.texts(body.__code__)} - found
+                found |= new
+                waiting += new
+    return found

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+import contextlib
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from bridge import nesting
 from bridge.acceleration import results
 from bridge.acceleration.application import Draws
-from bridge.acceleration.contents import Contents, spelled
+from bridge.acceleration.contents import Contents, is_same, spelled
 from bridge.acceleration.guard import changed
 from bridge.acceleration.reads import noting_attributes
 from bridge.acceleration.site import Site
@@ -66,6 +67,27 @@ def rehearse(site: Site, example: Call) -> Rehearsal:
     return Rehearsal(result, filled, written, frozenset(read))
 
 
+def refuse_notes(site: Site, call: ExampleCall, others: Sequence[torch.Tensor]) -> None:
+    """Of an attribute that follows the latest call, as `self.size = x.shape` does.
+
+    It is there for other code to read. A count, or a cache that only grows, never turns back.
+    """
+    own = list(call.tensors.values())
+    seen = []
+    with borrowed(site.model):
+        for tensors in (own, list(map(_other_values, others)), own):
+            with contextlib.suppress(ExportError):  # The other values may not suit the model.
+                _call(site, call, [tensor.clone() for tensor in tensors])
+            seen.append(Contents(site).values)
+    first, other, last = seen
+    for key in changed(first, other):
+        if _differs(first.get(key), other.get(key)) and not _differs(first.get(key), last.get(key)):
+            raise ExportError(
+                f"It keeps something of its latest call in {spelled(key)}, "
+                "which an engine would leave as it is."
+            )
+
+
 def _call(site: Site, call: ExampleCall, tensors: list[torch.Tensor]) -> tuple[Any, str | None]:
     args, kwargs = call.with_tensors(tensors)
     given = named(call, args, kwargs)
@@ -101,6 +123,8 @@ def _other_values(tensor: torch.Tensor) -> torch.Tensor:
     """The same integers in other places, so that ids stay valid."""
     if tensor.is_floating_point():
         return tensor * 0.75
+    if not tensor.dim() and tensor.dtype != torch.bool:
+        return (tensor - 1).abs()
     return tensor.flip(-1) if tensor.dim() > 1 else tensor.clone()
 
 
@@ -108,5 +132,7 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _differs(old: Any, new: torch.Tensor) -> bool:
-    return old is not new and not (isinstance(old, torch.Tensor) and torch.equal(old, new))
+def _differs(old: Any, new: Any) -> bool:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return old is not new and not torch.equal(old, new)
+    return not is_same(old, new)

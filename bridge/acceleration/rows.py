@@ -57,9 +57,9 @@ def row_axes(
         if (own := first if rows == [0] else outputs(rows, Meter())) is None:
             return None
         for part, all_, axis in zip(own, whole, found, strict=True):
-            pair = map(arrays.to_numpy, (part, take(all_, axis, rows)))
+            actual, wanted = map(arrays.to_numpy, (part, take(all_, axis, rows)))
             typical = metrics.typical_magnitude(arrays.to_numpy(all_))
-            if metrics.difference(*pair, tolerance, typical).problem:  # type: ignore[call-arg]
+            if metrics.difference(actual, wanted, tolerance, typical).problem:
                 return None
     return found
 

@@ -21,6 +21,7 @@ from bridge.torch_backend import FallbackWarning
 
 FREED = "Call restore(), or accelerate again with free_originals=False."
 _GRADIENTS = "Gradients are needed. Where they are not, call it under torch.no_grad()."
+_NEW_FORM = "Calls in a form that run() makes get an engine."
 
 
 class Tally:
@@ -30,6 +31,8 @@ class Tally:
         self.calls = {"engine": 0, "pytorch": 0}
         self._is_quiet = True
         self._warned: set[object] = set()
+        # What sent calls of `run` itself to PyTorch, which the report has told.
+        self._known: set[object] = set()
         self._lock = threading.Lock()
 
     def start(self) -> None:
@@ -40,12 +43,15 @@ class Tally:
         with self._lock:
             self.calls[where] += 1
 
-    def warn(self, site: Site, kind: str, why: str) -> None:
+    def warn(self, site: Site, kind: str, why: str, advice: str) -> None:
         with self._lock:
-            if self._is_quiet or (site, kind) in self._warned:
+            if self._is_quiet:
+                self._known.add((site, why))
+            if (site, why) in self._known or (site, kind) in self._warned:
                 return
             self._warned.add((site, kind))
-        warnings.warn(f"{site.title} runs in PyTorch. {why}", FallbackWarning, stacklevel=5)
+        message = f"{site.title} runs in PyTorch. {why} {advice}".strip()
+        warnings.warn(message, FallbackWarning, stacklevel=5)
 
 
 class Swap(Patch):
@@ -79,22 +85,21 @@ class Swap(Patch):
                 self.has_served = True
                 return result
         best = next((error for error in refusals if isinstance(error, OutOfRange)), refusals[0])
-        why = f"{best.cause} {best.advice}"
-        if type(best) is CallError and best.cause != _GRADIENTS:
-            why = f"{best.cause} Calls in a form that run() makes get an engine."
         kind = _GRADIENTS if best.cause == _GRADIENTS else type(best).__name__
+        advice = _NEW_FORM if kind == CallError.__name__ else best.advice
         refusals.clear()  # Their tracebacks hold the arguments.
-        return self._fall_back(args, kwargs, kind, why.strip())
+        return self._fall_back(args, kwargs, kind, best.cause, advice)
 
     def _fall_back(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str, why: str
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str, why: str, advice: str = ""
     ) -> Any:
         if self.is_freed:
             raise RunError(
-                f"{self.site.title} needs PyTorch, but its weights were freed. {why}", FREED
+                f"{self.site.title} needs PyTorch, but its weights were freed. {why}",
+                f"{advice} {FREED}".strip(),
             )
         self.tally.count("pytorch")
-        self.tally.warn(self.site, kind, why)
+        self.tally.warn(self.site, kind, why, advice)
         self.last_fallback = why
         with self.guard.excusing(has_engines_form=kind in (OutOfRange.__name__, _GRADIENTS)):
             return self.original(*args, **kwargs)

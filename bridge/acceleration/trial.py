@@ -25,6 +25,7 @@ Axis = tuple[str, int]
 
 # Writing an element takes about as long as this many multiplications and additions.
 _WORK_OF_AN_ELEMENT = 16
+_COPIES_OF_AN_OUTPUT = 8
 _ALONG_AN_AXIS = ("gather", "index_add", "index_copy", "index_fill", "index_select", "scatter")
 
 
@@ -33,6 +34,8 @@ class Outcome:
     # None if the model raised, or was stopped.
     work: float | None
     was_stopped: bool = False
+    # A measure of its memory: of the largest tensor inside, or of the outputs and their copies.
+    elements: int = 0
 
 
 class _TooCostly(BaseException):
@@ -79,8 +82,10 @@ class Trial:
         if key not in self._outcomes:
             meter = Meter(most_work)
             try:
-                has_run = self.outputs(self.tensors(sizes), meter) is not None
-                self._outcomes[key] = Outcome(max(meter.work, 1) if has_run else None)
+                outputs = self.outputs(self.tensors(sizes), meter)
+                kept = _COPIES_OF_AN_OUTPUT * sum(t.numel() for t in tensors_in(outputs))
+                work = None if outputs is None else max(meter.work, 1)
+                self._outcomes[key] = Outcome(work, elements=max(meter.largest, kept))
             except _TooCostly:
                 self._outcomes[key] = Outcome(None, was_stopped=True)
         return self._outcomes[key]
@@ -91,7 +96,7 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, most_work: float = math.inf) -> None:
         super().__init__()
-        self.work = 0.0
+        self.work, self.largest = 0.0, 0
         self._most_work = most_work
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,12 +106,17 @@ class Meter(TorchDispatchMode):
                 raise IndexError(f"{name} has an index outside 0 to {size - 1}")
         is_attention = "scaled_dot_product" in name
         if is_attention:
-            self._add(4 * args[0].numel() * args[1].shape[-2])
+            # The graph that is checked on the CPU holds all the scores.
+            scores = args[0].shape[:-1].numel() * args[1].shape[-2]
+            self.largest = max(self.largest, scores)
+            self._add(4 * scores * args[0].shape[-1])
         result = func(*args, **kwargs)
         if func.overloadpacket in flop_registry and not is_attention:
             self._add(flop_registry[func.overloadpacket](*args, **kwargs, out_val=result))
         if not func.is_view:
-            self._add(_WORK_OF_AN_ELEMENT * sum(t.numel() for t in tensors_in(result)))
+            elements = sum(tensor.numel() for tensor in tensors_in(result))
+            self.largest = max(self.largest, elements)
+            self._add(_WORK_OF_AN_ELEMENT * elements)
         return result
 
     def _add(self, work: float) -> None:

@@ -166,11 +166,12 @@ class _Spy(patches.Patch):
 
 def sites_of(modules: Mapping[str, torch.nn.Module]) -> Sites:
     """Every forward, and every public method that nn.Module itself lacks."""
+    kinds: dict[str, type] = {path: type(module) for path, module in modules.items()}
     return {
         (path, method): Site(path, module, method)
         for path, module in modules.items()
         if not isinstance(module, torch.jit.ScriptModule)
-        for method in _methods(type(module))
+        for method in _methods(kinds[path])
     }
 
 

@@ -17,8 +17,8 @@ import torch
 
 from bridge.export.snapshot import is_dense
 
-_is_marked = torch._C._is_cow_tensor
-_address = torch._C._data_address
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address = torch._C._data_address  # type: ignore[attr-defined]
 # Memory that torch did not allocate takes no mark. Up to this size it is read at every call.
 _SMALL_BYTES = 1024
 

@@ -43,12 +43,19 @@ class Snapshot:
     """
 
     def __init__(
-        self, model: torch.nn.Module, *, follows_code: bool = False, is_tracing: bool = False
+        self,
+        model: torch.nn.Module,
+        *,
+        follows_code: bool = False,
+        is_tracing: bool = False,
+        examines: Callable[[str], bool] = code.is_examined,
     ) -> None:
         self.holders: list[Holder] = []
         # The names that the code mentions. A method is followed once its name is among them.
         self.words = {"forward"}
         self._follows_code = follows_code
+        # Whether the code of a file is followed.
+        self._examines = examines
         self._room = _MOST_CONTAINERS
         self._is_tracing = is_tracing
         self._methods: dict[str, list[Any]] = collections.defaultdict(list)
@@ -147,7 +154,7 @@ class Snapshot:
         if not self._follows_code:
             return
         self._waiting += ((base, "") for base in kind.__bases__)
-        if not code.is_examined(code.file_of(kind)):
+        if not self._examines(code.file_of(kind)):
             return
         self.holders.append(holders.Members(kind, kind.__name__, ()))
         for name, member in vars(kind).items():
@@ -180,7 +187,7 @@ class Snapshot:
     def _visit_code(self, function: types.FunctionType) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         closure = [holders.Members(cell, name, ("cell_contents",)) for name, cell in cells]
-        if not code.is_examined(function.__code__.co_filename):
+        if not self._examines(function.__code__.co_filename):
             # It may be a flag, imported under another name.
             self.words.add(function.__name__)
             # Of a library's decorator, only what it wraps is the model's.
@@ -209,7 +216,7 @@ class Snapshot:
             for value in (*imported, *map(names.get, wanted)):
                 if type(value) is not types.ModuleType or id(vars(value)) in opened:
                     continue
-                if code.is_examined(code.file_of(value)):
+                if self._examines(code.file_of(value)):
                     opened.add(id(vars(value)))
                     spaces.append((vars(value), value.__name__, words))
 

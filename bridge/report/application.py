@@ -8,6 +8,9 @@ from typing import Any
 
 from bridge.report.summary import table
 
+# In a longer list, the parts that stay in PyTorch and take less of the time are only counted.
+_MOST_LISTED, _SMALL_SHARE = 16, 0.02
+
 
 @dataclass(frozen=True)
 class Part:
@@ -47,6 +50,17 @@ class ApplicationReport:
         return min(sum(part.share for part in self.parts if part.engines), 1.0)
 
     @property
+    def listed(self) -> list[Part]:
+        is_short = len(self.parts) <= _MOST_LISTED
+        return [p for p in self.parts if is_short or p.engines or p.share >= _SMALL_SHARE]
+
+    @property
+    def unlisted(self) -> str:
+        count = len(self.parts) - len(self.listed)
+        text = f"{count} more stay in PyTorch, each with under {_SMALL_SHARE:.0%} of the time."
+        return f"{text} report.parts says why." if count else ""
+
+    @property
     def verdict(self) -> str:
         if not (count := sum(len(part.engines) for part in self.parts)):
             return "Nothing was swapped."
@@ -80,9 +94,9 @@ class ApplicationReport:
         return render_application(self, is_whole=False)
 
     def __str__(self) -> str:
-        rows = [(p.path, p.kind, str(p.calls), f"{p.share:.1%}", p.place) for p in self.parts]
+        rows = [(p.path, p.kind, str(p.calls), f"{p.share:.1%}", p.place) for p in self.listed]
         head, *lines = table([("module", "class", "calls", "share", "runs"), *rows])
         text = [f"{self.target}: {self.verdict}", *self.notes, "", head]
-        for part, line in zip(self.parts, lines, strict=True):
+        for part, line in zip(self.listed, lines, strict=True):
             text += [line, *(textwrap.indent(note, "    ") for note in part.engines + part.notes)]
-        return "\n".join(text)
+        return "\n".join([*text, self.unlisted]).rstrip()

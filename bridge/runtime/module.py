@@ -45,7 +45,7 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
 def as_module(engine: Engine) -> EngineModule:
     """Its class has the original's name, by which transformers tells what a model is for."""
     original = engine.signature.original
-    config = original.get("config") if engine.config is None else engine.config
+    config: Any = original.get("config") if engine.config is None else engine.config
     if "main_input_name" not in original:
         module = _named_class(engine.report.model)(engine)
         module.config = Record(config) if engine.config is None and config else config
@@ -66,12 +66,14 @@ def as_module(engine: Engine) -> EngineModule:
         engine, transformers.PreTrainedConfig.from_dict({"attn_implementation": "eager"})
     )
     module.config, module.main_input_name = config, original["main_input_name"]
-    module.name_or_path = config.name_or_path
+    vars(module)["name_or_path"] = config.name_or_path
     module.output_base = transformers.utils.ModelOutput
     vars(module)["save_pretrained"] = _refuse_saving
     if original.get("generates"):
-        # A pipeline asks only if it would generate.
-        vars(module).update(can_generate=_refuse_generating, generate=_refuse_generating)
+        # Some releases' pipelines prepare to generate when they are made.
+        refused = dict.fromkeys(("generate", "_prepare_generation_config"), _refuse_generating)
+        settings = transformers.GenerationConfig()
+        vars(module).update(refused, can_generate=lambda: True, generation_config=settings)
     return module
 
 

@@ -1,5 +1,7 @@
 """What watching and trials find out, with no conversion."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,8 @@ from PIL import Image
 from torch import nn
 
 import bridge
-from bridge.acceleration import axes, ranges, results, rows
-from bridge.acceleration.rehearsal import rehearse
+from bridge.acceleration import axes, example, ranges, results, rows
+from bridge.acceleration.rehearsal import refuse_notes, rehearse
 from bridge.acceleration.trial import Trial
 from bridge.acceleration.watch import Watch, sites_of
 from bridge.acceleration.weights import Weights
@@ -77,6 +79,34 @@ def test_long_rows_and_many_rows_get_a_profile_each_where_both_cost_too_much():
     ]
 
 
+def test_large_outputs_narrow_the_batch(monkeypatch):
+    monkeypatch.setattr(ranges, "_ELEMENTS", 2**17)
+    sizes, trial = inferred(nn.Linear(2, 1000), (torch.randn(3, 2),))
+    assert ranges.profiles_for(sizes, trial, 1e10) == [{"batch": (1, 3, 16)}]
+
+
+def test_lengths_are_cut_with_their_rows():
+    def last(m, x, lengths):
+        return x[torch.arange(len(x), device=x.device), lengths - 1] @ x.new_ones(4)
+
+    sizes, trial = inferred(Net(last), (torch.randn(3, 7, 4), torch.tensor([7, 2, 5])))
+    assert ranges.profiles_for(sizes, trial, 1e10)[0]["seq"] == (1, 7, 512)
+
+
+STEPS = {
+    "cast": (lambda step: step[None].expand(2).float(), "float32"),
+    "counted with": (lambda step: (step * 3 % 7).float(), "int64"),
+    "told by its type": (lambda step: step.float() + step.is_floating_point(), "int64"),
+}
+
+
+@pytest.mark.parametrize(("function", "wanted"), STEPS.values(), ids=STEPS)
+def test_an_integer_may_become_a_fraction_only_if_it_is_just_cast(function, wanted):
+    [form] = watched(Net(lambda m, x, step: x + function(step)), (torch.ones(2), torch.tensor(4)))
+    carriers = example.widened(form.site, form.examples[0], example.varying_numbers(form))
+    assert carriers == {"args_1": wanted}
+
+
 def test_few_calls_are_kept_of_many():
     calls = [(torch.randn(1 + index % 50, 4), index) for index in range(300)]
     [form] = watched(Net(lambda m, x, step: x + step), *calls)
@@ -123,6 +153,36 @@ def test_a_call_with_an_effect_that_an_engine_lacks_is_refused(words):
         rehearse(form.site, form.examples[0])
 
 
+def test_a_draw_that_changes_no_result_is_let_through():
+    [form] = watched(Net(lambda m, x: (torch.rand([]), x + 1)[1]), (torch.ones(2),))
+    state = torch.get_rng_state()
+    assert rehearse(form.site, form.examples[0]).result.tolist() == [2, 2]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+NOTES = {
+    "size": (lambda m, x: len(x), True),
+    "statistic": (lambda m, x: x.mean().item(), True),
+    "count": (lambda m, x: m.note + 1, False),
+    "cache that grows": (lambda m, x: max(m.note, len(x)), False),
+}
+
+
+@pytest.mark.parametrize(("function", "is_refused"), NOTES.values(), ids=NOTES)
+def test_a_note_of_the_latest_call_is_refused(function, is_refused):
+    def forward(m, x):
+        m.note = function(m, x)
+        return x + 1
+
+    model = Net(forward, note=0)
+    sizes, trial = inferred(model, (torch.randn(3),))
+    [form], before = watched(model, (torch.randn(3),)), model.note
+    refusal = pytest.raises(bridge.ExportError, match="latest call in note")
+    with refusal if is_refused else contextlib.nullcontext():
+        refuse_notes(form.site, trial.call, trial.tensors(ranges.elsewhere(sizes, trial)))
+    assert model.note == before
+
+
 @pytest.mark.parametrize("size", [4, 4096])
 @pytest.mark.parametrize("make", [torch.zeros, lambda n: torch.from_numpy(np.zeros(n))])
 def test_a_write_is_seen_by_every_reader_of_a_weight(make, size):
@@ -154,6 +214,15 @@ def test_results_agree_within_rounding_and_no_further():
     assert "result[1] is off" in difference(detections(level=190))
     assert "is 81, not 80" in difference((*detections()[:2], [7, 81]))
     assert "of 0 items" in difference(([], *detections()[1:]))
+
+
+def test_a_long_report_only_counts_the_small_parts_that_stayed():
+    parts = [Part(f"part_{n}", "Linear", 1, 0.001, [], ["why"]) for n in range(20)]
+    parts += [Part("large", "Linear", 1, 0.5, [], []), Part("small", "Linear", 1, 0, ["fp32"], [])]
+    report = ApplicationReport("App", "tensorrt", parts, 2.0, 1.0, True, False)
+    for text in (str(report), report.html()):
+        assert "20 more stay in PyTorch" in text and "part_3" not in text
+    assert [part.path for part in report.listed] == ["large", "small"]
 
 
 def test_names_stay_text_in_the_page():

@@ -39,24 +39,20 @@ def before_and_after(fast, work):
     return found, work()
 
 
-def test_minilm_serves_far_more_than_it_saw_and_starts_again_without_converting(
-    example, monkeypatch
+def test_embeddings_for_far_more_than_was_seen_and_a_start_with_no_conversion(
+    example, tmp_path, monkeypatch
 ):
     pytest.importorskip("sentence_transformers")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
-    except OSError:
-        pytest.skip("needs the Hugging Face hub")
-    example("embeddings.py")["fast"].restore()
+    applications.save_bert(transformers.BertModel, tmp_path / "model")
+    example("embeddings.py", tmp_path / "model")["fast"].restore()
     monkeypatch.delattr(pipeline, "export_and_build")
-    names = example("embeddings.py")
-    model, many = names["model"], [f"Number {index}" for index in range(500)]
+    names = example("embeddings.py", tmp_path / "model")
+    model, many = names["model"], [f"a {'very ' * (n % 9)} good one" for n in range(500)]
 
     def work():
-        return np.vstack([model.encode(many, batch_size=500), model.encode("on and on " * 200)])
+        return np.vstack([model.encode(many, batch_size=500), model.encode("a bad film " * 200)])
 
-    assert names["scores"].argmax() == 0
+    assert names["fast"].report.was_loaded
     np.testing.assert_allclose(*before_and_after(names["fast"], work), atol=CLOSE)
 
 
@@ -75,9 +71,7 @@ def test_text_classification(example, tmp_path):
 
 def test_cross_encoder(tmp_path):
     library = pytest.importorskip("sentence_transformers")
-    config = applications.bert_config(num_labels=1)
-    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
-    applications.bert_tokenizer().save_pretrained(tmp_path)
+    applications.save_bert(transformers.BertForSequenceClassification, tmp_path, num_labels=1)
     model = library.CrossEncoder(str(tmp_path))
     fast = bridge.accelerate(model, lambda: model.predict([("a film", "good")]), options=OPTIONS)
     pairs = [("a good film " * count, "very bad") for count in range(1, 40)]
@@ -86,10 +80,12 @@ def test_cross_encoder(tmp_path):
 
 
 def test_text_to_image(example, tmp_path):
-    pytest.importorskip("diffusers")
+    diffusers = pytest.importorskip("diffusers")
     applications.text_to_image().save_pretrained(tmp_path / "model")
     names = example("text_to_image.py", tmp_path / "model")
     settings = {"height": 16, "num_inference_steps": 3, "output_type": "np"}
+    # Its timesteps are fractions, where those of the run were integers.
+    names["pipe"].scheduler = diffusers.EulerDiscreteScheduler(steps_offset=1)
 
     def work():
         generator = torch.Generator().manual_seed(1)
@@ -119,4 +115,5 @@ def test_generate_gets_the_generation_engine():
         options=OPTIONS,
     )
 
+    assert "but not its text" in str(fast.report)
     assert torch.equal(*before_and_after(fast, lambda: model.generate(prompts, max_new_tokens=6)))

@@ -7,8 +7,10 @@ import dataclasses
 import inspect
 import pickle
 import shutil
+import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ from bridge import pipeline
 from models import BACKEND, DEVICE
 
 OPTIONS = bridge.Options(backend=BACKEND, buckets=False)
+SETTINGS = {"offset": 0.0}
 
 
 @dataclasses.dataclass
@@ -27,12 +30,18 @@ class Encoded:
 
 
 class Encoder(nn.Module):
+    period = 100
+
     def __init__(self):
         super().__init__()
         self.first, self.second, self.scale = nn.Linear(6, 16), nn.Linear(16, 4), 2.0
+        self.table, self.gain_2, self.label, self.count = np.ones(2), 1.0, "unread", 0
 
     def forward(self, x, step, squash=False):
-        tokens = self.second((self.first(x) + step / 100).relu()) * self.scale
+        self.count += 1
+        tokens = self.second((self.first(x) + step / self.period).relu()) * self.scale
+        tokens = tokens * getattr(self, f"gain_{len(self.table)}") + SETTINGS["offset"]
+        tokens = tokens * torch.from_numpy(self.table).to(tokens).sum()
         tokens = tokens.tanh() if squash else tokens
         return Encoded(tokens, tokens.mean(1))
 
@@ -161,6 +170,9 @@ CHANGES = {
     "new parameter": replace_weight,
     "new part": lambda m: setattr(m, "second", nn.Sequential(m.second, nn.Tanh()).eval()),
     "setting": lambda m: setattr(m, "scale", 3.0),
+    "setting with a computed name": lambda m: setattr(m, "gain_2", 3.0),
+    "setting that hides the class's": lambda m: setattr(m, "period", 3),
+    "array": lambda m: m.table.fill(3),
     "hook": lambda m: m.first.register_forward_hook(lambda *call: call[2] * 2),
     "training": lambda m: m.second.train(),
 }
@@ -173,6 +185,61 @@ def test_a_changed_module_never_gets_stale_results(app, fast, change):
     change(app.encoder), change(plain.encoder)
     with falling_back(fast, "changed|hook|training", calls=3):
         assert all(map(torch.equal, app(frames()), plain(frames())))
+
+
+@pytest.mark.parametrize("name", ["offset", "period"])
+def test_nor_does_one_whose_globals_or_class_have_changed(app, fast, monkeypatch, name):
+    if name in SETTINGS:
+        monkeypatch.setitem(SETTINGS, name, 5.0)
+    else:
+        monkeypatch.setattr(Encoder, name, 5)
+    with falling_back(fast, name, calls=3):
+        assert all(map(torch.equal, app(frames()), App()(frames())))
+
+
+def test_what_no_call_reads_may_change(app, fast):
+    app.encoder.label, app.encoder.latest, app.encoder.count = "new", frames(), 0
+    app(frames())
+    assert fast.calls == {"engine": 3, "pytorch": 0}
+    assert "no longer write count" in str(fast.report)
+
+
+def test_what_training_writes_is_not_excused(app, fast):
+    def learn(*_):
+        app.encoder.scale += 1
+
+    hook = app.encoder.first.register_forward_hook(learn)
+    with falling_back(fast, "hook", calls=3):
+        app(frames())
+    hook.remove()
+    with falling_back(fast, "scale has changed", calls=3):
+        app(frames())
+
+
+def test_threads_share_the_engine(app, fast):
+    found = {}
+    threads = [
+        threading.Thread(target=lambda n=n: found.update({n: app(frames(n))})) for n in range(1, 9)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_close(found, {n: App()(frames(n)) for n in range(1, 9)})
+    assert fast.calls == {"engine": 24, "pytorch": 0}
+
+
+def test_an_engine_that_the_run_never_reaches_is_not_reported_as_swapped(app, loading, tmp_path):
+    def run():
+        app.encoder.scale = 3.0
+        result = app(frames())
+        app.encoder.scale = 2.0
+        return result
+
+    own, profiles = shutil.copytree(loading, tmp_path / "fast"), {"batch": (1, 3, 4)}
+    with pytest.warns(bridge.FallbackWarning, match="takes no call of run.*scale has changed"):
+        fast = bridge.accelerate(app, run, profiles=profiles, output_dir=own, options=OPTIONS)
+    assert not fast.engines and attributes(app) == attributes(App())
 
 
 def test_the_engine_comes_back_with_its_weights(app, fast):
@@ -261,6 +328,7 @@ def test_freed_originals_raise_and_come_back(app, loading):
             lambda: app(frames(1, 600)),
             lambda: app.encoder.first(frames()),
             app.encoder.state_dict,
+            lambda: app.encoder.load_state_dict(App().encoder.state_dict()),
         ):
             with pytest.raises(bridge.RunError, match="freed"):
                 use()

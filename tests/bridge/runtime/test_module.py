@@ -5,6 +5,7 @@ from torch.utils import _pytree as pytree
 
 import bridge
 from applications import text_classifier
+from bridge.runtime.module import describe
 from models import BACKEND
 
 TEXTS = ["a good film", "a bad film , a very bad one"]
@@ -44,6 +45,25 @@ def test_a_transformers_pipeline_takes_the_module(converted, is_loaded):
 def test_the_config_brings_no_path_into_the_bundle(converted):
     folder = converted[2].path
     assert str(folder) not in (folder / "manifest.json").read_text()
+
+
+def test_the_module_has_no_weights_to_save(converted, tmp_path):
+    with pytest.raises(bridge.UsageError, match="no weights"):
+        converted[2].as_module().save_pretrained(tmp_path)
+
+
+def test_a_pipeline_that_would_generate_is_refused(converted, monkeypatch):
+    pipe, _, engine = converted
+    monkeypatch.setitem(engine.signature.original, "generates", True)
+    module = engine.as_module()
+    with pytest.raises(bridge.UsageError, match="cannot generate"):
+        transformers.pipeline("text-generation", model=module, tokenizer=pipe.tokenizer)("a")
+
+
+def test_a_config_of_the_users_own_stays_out_of_the_bundle():
+    model = torch.nn.Linear(2, 2).half()
+    model.config = {"password": "secret"}
+    assert describe(model) == {"dtype": "float16", "device": "cpu"}
 
 
 def test_outputs_are_pytrees(converted):
