@@ -19,7 +19,7 @@ from bridge.export.snapshot import is_dense
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _address = torch._C._data_address  # type: ignore[attr-defined]
-# Memory that torch did not allocate takes no mark. Up to this size it is read at every call.
+# Memory that torch did not allocate takes no mark. A buffer up to this size is read at each call.
 _SMALL_BYTES = 1024
 
 _lock = threading.RLock()
@@ -109,7 +109,8 @@ def _mark(tensor: torch.Tensor) -> bool:
         try:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:
-            if tensor.nbytes <= _SMALL_BYTES or tensor.is_shared():
+            is_small = tensor.nbytes <= _SMALL_BYTES and not isinstance(tensor, torch.nn.Parameter)
+            if is_small or tensor.is_shared():
                 return False
             # A mapped file, as safetensors gives. Reading it at every call would cost too much.
             tensor.data = torch._lazy_clone(tensor.detach().clone())

@@ -186,7 +186,7 @@ def test_a_note_of_the_latest_call_is_refused(function, is_refused):
 @pytest.mark.parametrize("size", [4, 4096])
 @pytest.mark.parametrize("make", [torch.zeros, lambda n: torch.from_numpy(np.zeros(n))])
 def test_a_write_is_seen_by_every_reader_of_a_weight(make, size):
-    weight = nn.Parameter(make(size))
+    weight = make(size)
     first, second = Weights(), Weights()
     before = first.read([weight])
     assert (weight * 2).sum() == 0 and first.are_untouched()
