@@ -79,7 +79,12 @@ def accelerate(
             check.require_no_freed_weights(swaps)
         seconds = store.seconds if before is None else (before, application.seconds())
         fast.report = _report(
-            application, decisions, settings, seconds, was_loaded=not store.has_news
+            application,
+            decisions,
+            settings,
+            seconds,
+            was_checked=check.compares,
+            was_loaded=not store.has_news,
         )
         store.finish(seconds, fast.report.html())
         _warn_of_surprises(fast, overrides)
@@ -148,6 +153,7 @@ def _report(
     settings: Settings,
     seconds: Any,
     *,
+    was_checked: bool,
     was_loaded: bool,
 ) -> ApplicationReport:
     parts = [
@@ -163,14 +169,13 @@ def _report(
         )
         for decision in decisions
     ]
-    options = settings.options
     return ApplicationReport(
         application.name,
-        options.backend,
+        settings.options.backend,
         parts,
         seconds_before=seconds[0],
         seconds_after=seconds[1],
-        was_checked=bool(options.verify),
+        was_checked=was_checked,
         was_loaded=was_loaded,
     )
 

@@ -23,6 +23,8 @@ class ResultCheck:
         self, application: Application, expected: results.Result, options: Options
     ) -> None:
         self._application, self._expected, self._options = application, expected, options
+        # A run that returns None leaves nothing to compare.
+        self.compares = bool(options.verify) and any(v is not None for v in expected.values())
 
     def require_repeated(self, result: results.Result) -> None:
         """`result` is of another run in PyTorch."""

@@ -61,7 +61,8 @@ def mentioned(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for part in inner for name in mentioned(part))]
 
 
-@functools.lru_cache(maxsize=4096)
+# A model of sentence-transformers leads to thousands of functions, at every snapshot.
+@functools.lru_cache(maxsize=1 << 16)
 def global_names(code: types.CodeType) -> list[str]:
     inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
     own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))

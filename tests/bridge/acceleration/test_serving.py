@@ -135,6 +135,17 @@ def test_the_report_says_what_stayed_and_why(fast, folder):
     assert 0 < encoder.share <= 1
 
 
+def test_the_report_claims_no_comparison_where_run_returns_nothing(app, loading):
+    def run():
+        app(frames())
+
+    profiles = {"batch": (1, 3, 4)}
+    with bridge.accelerate(
+        app, run, profiles=profiles, output_dir=loading, options=OPTIONS
+    ) as fast:
+        assert fast.engines and "result was not compared" in str(fast.report)
+
+
 def test_a_large_batch_is_split(app, fast):
     assert_close(app(frames(501)), App()(frames(501)))
     assert fast.calls == {"engine": 3, "pytorch": 0}
