@@ -112,6 +112,8 @@ class Signature:
     states: tuple[State, ...] = ()
     seed: str | None = None
     call_number: str | None = None
+    # The model's config, device and type, for `Engine.as_module`.
+    original: Mapping[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -137,6 +139,7 @@ class Signature:
             tuple(State(**state) for state in data.get("states", ())),
             data.get("seed"),
             data.get("call_number"),
+            original=data.get("original", {}),
         )
 
     @property

@@ -30,6 +30,7 @@ from bridge.export.unseen.state import TensorStateError
 from bridge.export.unseen.writes import refuse_writes
 from bridge.options import DEFAULT_DATA_SIZE
 from bridge.runtime import arrays
+from bridge.runtime.module import describe
 from bridge.shapes import Profile, Range
 from bridge.signature import FAILED_CHECK, Input, Output, Signature
 from graph_fixes import floats
@@ -85,7 +86,10 @@ def _exported(source: Source, request: Request) -> Exported:
     boundary.make_bindable(model)
     forms = refused_forms(module, call, axes, list(map(explorer.samples, whole.paths)))
     signature = replace(
-        _signature(call, axes, whole), refused_forms=forms, assertions=tuple(explorer.assertions)
+        _signature(call, axes, whole),
+        refused_forms=forms,
+        assertions=tuple(explorer.assertions),
+        original=describe(module),
     )
     example = [np.array(arrays.to_numpy(tensor)) for tensor in call.tensors.values()]
     device = next((tensor.device.index for tensor in call.tensors.values() if tensor.is_cuda), None)
