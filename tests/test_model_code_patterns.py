@@ -14,7 +14,8 @@ ELSEWHERE = (
 @pytest.mark.parametrize("name", [n for n in cases_of(model_code_patterns) if n not in ELSEWHERE])
 def test_model_code_pattern_is_one_right_engine(name, tmp_path):
     case = getattr(model_code_patterns, name)()
-    engine = convert_case(case, output_dir=tmp_path)
+    buckets = None if HAS_GPU else False  # They would double the time, and not be run.
+    engine = convert_case(case, output_dir=tmp_path, options={"buckets": buckets})
 
     assert [plan.stat().st_size > 0 for plan in tmp_path.glob("*.plan")] == [True]
     assert engine.report.passed("graph")

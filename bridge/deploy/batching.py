@@ -27,6 +27,8 @@ class Batching:
 
 def batching_of(folder: Path, manifest: bundle.Manifest) -> Batching:
     signature = manifest.signature
+    if signature.seed:
+        return Batching(why_not="the model draws random numbers, which would hide rows that mix")
     name = next((spec.shape[0] for spec in signature.inputs if spec.shape), None)
     if not isinstance(name, str) or not name.isidentifier():
         return Batching(why_not="the first input's first axis is not dynamic")

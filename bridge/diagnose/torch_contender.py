@@ -14,6 +14,7 @@ from bridge.diagnose.contender import Contender, graph_feed
 from bridge.diagnose.graph import ONNXRUNTIME, Graph
 from bridge.diagnose.tensor_files import Feed
 from bridge.diagnose.torch_runner import TorchRunner
+from bridge.errors import UsageError
 from bridge.export import Request, export, programs
 from bridge.options import Options
 from bridge.report.progress import quiet
@@ -56,6 +57,13 @@ class TorchModel(Contender):
         return [] if self._runner is None else [self._runner.example]
 
     def fitted(self, feed: Feed) -> Feed:
+        twin = self.twin and self.twin.signature
+        if twin and twin.own_inputs != twin.inputs:
+            raise UsageError(
+                f"{self.name} keeps state or draws random numbers, so no two runs of it agree.",
+                "Compare the bundle with BUNDLE@onnxruntime, or run onnx-bridge verify, which has "
+                "PyTorch's results for the same state and noise.",
+            )
         if self._call is None:
             self._take_example(*self._call_for(feed))
         return super().fitted(feed)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bridge
+import bridge.diagnose
 from models import BACKEND, assert_matches, convert, moved
 
 CHUNKS = {"dynamic_shapes": ({0: "b", 1: "n"},), "profiles": {"b": (1, 2, 3), "n": (1, 5, 9)}}
@@ -63,6 +64,12 @@ def test_two_streams_give_pytorchs_results_over_100_chunks(streaming):
 def test_triton_refuses_state(streaming, tmp_path):
     with pytest.raises(bridge.UsageError, match="with_new_state"):
         bridge.write_triton_repository(streaming[1], tmp_path, "streaming")
+
+
+def test_no_comparison_runs_a_model_that_keeps_state(streaming):
+    with pytest.raises(bridge.UsageError, match="keeps state"):
+        bridge.diagnose.compare(streaming[0], f"{streaming[1]}@onnxruntime")
+    assert streaming[0].tail is None
 
 
 class Caches(nn.Module):
