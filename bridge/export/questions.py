@@ -61,6 +61,8 @@ def ask_ahead(func: Any, args: Any, kwargs: Any) -> Any:
         for part in args[1] if isinstance(args[1], tuple) else [args[1]]:
             if isinstance(part, slice):
                 _ask_signs(part.start, part.stop)
+        if packet is torch.Tensor.__getitem__:
+            return args[0], _with_numbers(args[1])
     elif packet is aten.slice:
         _ask_signs(*args[2:4])
     elif packet in (torch.squeeze, torch.Tensor.squeeze, aten.squeeze) and args:
@@ -83,6 +85,19 @@ def settled(func: Any, result: Any) -> Any:
         if _is_from_sizes(size) and size.node.hint == 1 and "Min(" in str(size)
     ]
     return _with_plain_ones(result, clipped)
+
+
+def _with_numbers(index: Any) -> Any:
+    """torch 2.11 needs the value of an index with no axes, as in `x[scores.argmax()]`."""
+    entries = index if isinstance(index, tuple) else (index,)
+    tensors = [entry for entry in entries if isinstance(entry, torch.Tensor | list | bool)]
+    if not tensors or not all(map(_is_traced_index, tensors)):
+        return index
+    return tuple(entry.item() if isinstance(entry, torch.Tensor) else entry for entry in entries)
+
+
+def _is_traced_index(entry: Any) -> bool:
+    return hasattr(entry, "fake_mode") and not entry.dim() and entry.dtype == torch.int64
 
 
 def _is_from_sizes(number: Any) -> bool:

@@ -51,7 +51,7 @@ def interpolate(
         if any(map(operator.is_not, plain, lengths := list(map(named, plain)))):
             for length in lengths:
                 torch._check(length > 0)
-            settings = {"mode": mode, "align_corners": align_corners, "antialias": antialias}
+            settings: Any = {"mode": mode, "align_corners": align_corners, "antialias": antialias}
             return torch.nn.functional.interpolate(input, lengths, **settings)
     for length in _lengths(input, factors) if len(factors) == rank else ():
         torch._check(length > 0)

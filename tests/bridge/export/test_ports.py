@@ -86,7 +86,9 @@ class Caches(nn.Module):
 def test_state_that_grows_has_room_up_to_a_stated_limit():
     model, sizes = Caches(), {"dynamic_shapes": ({1: "n"},), "profiles": {"n": (1, 2, 4)}}
     engine = convert(model, (torch.randn(1, 2, 3),), options={"max_data_size": 20}, **sizes)
-    assert sorted(high for _, _, high in engine.profiles[0].ranges.values()) == [4, 6, 20]
+    # To torch 2.11, the length of [-6:] seems to depend on the data.
+    window = 6 if torch.__version__ >= (2, 13) else 20
+    assert sorted(high for _, _, high in engine.profiles[0].ranges.values()) == [4, window, 20]
     for n in (1, 4, 3, 4, 4, 4, 2):
         assert_matches(engine, model, torch.randn(1, n, 3))
     with pytest.raises(bridge.CallError, match=r"(?s)0 to 20.*reset_state"):
