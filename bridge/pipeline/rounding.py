@@ -11,7 +11,7 @@ from bridge.options import Tolerance
 from bridge.precision import Kept
 from bridge.verify import Verifier
 from bridge.verify.cases import Case
-from graph_fixes import tf32
+from graph_fixes import query, tf32
 from graph_fixes.quirks import Fault
 
 # Shares of the tolerance. The engine rounds in more places than the imitation.
@@ -47,8 +47,18 @@ class Rounding:
     def products_that_matter(self) -> Kept:
         model, products = self.fixed.model, self.products()
         others = dict.fromkeys(precisions.data_nodes(model) - products.keys(), "")
+        others |= dict.fromkeys(self._deciding_sizes(), "")
         found = precisions.by_error(model, others, lambda exact: self._share(exact) <= _AIM)
         return {name: why for name, why in products.items() if name in found} or products
+
+    def _deciding_sizes(self) -> set[str]:
+        """The nodes ahead of a predicted length, whose rounding one case will seldom tip."""
+        wanted, found = {limit.count for limit in self.fixed.signature.limits}, set()
+        for node in reversed(self.fixed.model.graph.nodes):
+            if node.op not in query.READS_NO_VALUES and wanted & {t.name for t in node.outputs}:
+                found.add(node.name)
+                wanted.update(t.name for t in (*query.operands(node), *query.captured(node)))
+        return found
 
     def _applies(self, precision: str | None) -> bool:
         # A model of half precision is held to that type's tolerance, whatever it is converted to.

@@ -27,7 +27,8 @@ def by_error(model: Model, kept: Kept, is_close: Callable[[Kept], bool]) -> Kept
         if node.name in candidates:
             origin = model.origins.get(node.name)
             lines[
-                node.op not in _HEAVY, (origin.file, origin.line) if origin else (node.op, 0)
+                node.op not in _HEAVY,
+                (origin.file, origin.line) if origin and origin.file else (node.op, 0),
             ].append(node.name)
     # The heavy operators first, where the time is.
     groups = [lines[key] for key in sorted(lines, key=lambda key: key[0])]

@@ -1,9 +1,15 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import bridge
-from bridge.verify import metrics
+import graphs
+from bridge.export import Request, export
+from bridge.fix import fix
+from bridge.pipeline.rounding import Rounding
+from bridge.verify import Verifier, metrics
+from graph_fixes import PASSES
 from models import assert_matches, convert
 
 
@@ -40,3 +46,17 @@ def test_a_tolerance_of_float32s_own_size_is_met():
     )
     assert {node.op for node in engine.report.kept_float32} == {"Conv", "LSTM", "MatMul"}
     assert_matches(engine, model, torch.randn(2, 32, 13), tolerance=1e-5)
+
+
+def test_products_ahead_of_a_predicted_length_are_split_though_the_case_does_not_show_it():
+    text = """g (float[8, 8] x) => (int64[?] steps, float[8, 8] y)
+        <int64 zero = {0}, int64 one = {1}> {
+        durations = MatMul(x, w) whole = Ceil(durations) total = ReduceSum<keepdims=0>(whole)
+        length = Cast<to=7>(total) steps = Range(zero, length, one) y = MatMul(w, x) }"""
+    model = graphs.parse(text, w=np.full((8, 8), 0.3, "f4"))
+    exported = export(model, Request((np.ones((8, 8), "f4"),)))
+    fixed, verifier = fix(exported, PASSES, bridge.Options()), Verifier(exported, None, None)
+    verifier.gather_valid_cases()
+    rounding = Rounding(fixed, verifier, verifier.cases[0], verifier.tolerance("fp32"))
+
+    assert [fixed.model.origins[name].line for name in rounding.products_that_matter()] == [1]
