@@ -228,7 +228,34 @@ def confused_products():
     feeds = [
         {"a": normal(n, 16).astype("f2"), "b": normal(n, 32).astype("f2")} for n in range(1, 600)
     ]
-    return is_wrong(model, *feeds, n=(1, 78, 1024))
+    return is_wrong(model, *feeds, n=(1, 78, 1024)) or confused_products_of_an_encoder()
+
+
+def confused_products_of_an_encoder():
+    """1.6 gets the small products right. Here it fails at 3655 rows, after all the fewer."""
+    import torch
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=100, hidden_size=384, num_hidden_layers=1, intermediate_size=1536
+    )
+    model = transformers.BertModel(config, add_pooling_layer=False).eval().cuda()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    engine = bridge.export_and_build(
+        model,
+        (torch.randint(100, (2, 16), device="cuda"),),
+        dynamic_shapes=({0: "batch", 1: "seq"},),
+        profiles={"batch": (1, 8, 32), "seq": (2, 128, 512)},
+        precision="fp16",
+        options=bridge.Options(verify=False, cache=False, max_cuda_graphs=0, buckets=False),
+    )
+    by_rows = {batch * seq: (batch, seq) for batch in range(1, 33) for seq in range(2, 513)}
+    for rows in sorted(by_rows):
+        ids = torch.randint(100, by_rows[rows], device="cuda")
+        actual, expected = (each(ids).last_hidden_state for each in (engine, model))
+        if not torch.allclose(actual, expected, rtol=0, atol=0.05):
+            return True
+    return False
 
 
 def nested_sums():

@@ -15,7 +15,9 @@ RUN = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 def is_seen(fault):
     with start_python(RUN, fault_probes.__file__, fault) as probe:
         try:
-            printed, _ = probe.communicate(timeout=120)
+            # Running out of time counts as a hang, which a long sweep must not be taken for.
+            patience = None if fault is Fault.CONFUSED_PRODUCTS else 120
+            printed, _ = probe.communicate(timeout=patience)
         except subprocess.TimeoutExpired:
             probe.kill()
             return True
