@@ -95,5 +95,6 @@ class _Draw:
         return edit.op("Mul", edit.op("Add", steps, 0.5), STEP)
 
     def _reduced(self, value: gs.Tensor) -> gs.Tensor:
-        """Nothing here is negative, and TensorRT spends twice the layers on a Mod that may be."""
-        return self._edit.op("Mod", value, PRIME, fmod=1)
+        """TensorRT spends twice the layers on a Mod, and onnxruntime 1.30 rounds an fmod."""
+        edit = self._edit
+        return edit.op("Sub", value, edit.op("Mul", edit.op("Div", value, PRIME), PRIME))
