@@ -16,7 +16,7 @@ from bridge.errors import ProfileError
 from bridge.export.dynamic import Axes
 from bridge.export.symbols import NoFormulaError, Symbols, in_user_sizes
 from bridge.export.tracing import Trace
-from graph_fixes import Origin
+from graph_fixes import Origin, formulas
 from graph_fixes.formulas import Tree, make
 
 
@@ -62,7 +62,8 @@ def conditions(trace: Trace, symbols: Symbols, sizes: shapes.Sizes) -> Iterator[
             try:
                 formula = symbols.formula(form)
             except NoFormulaError:
-                pins = (make("eq", name, sizes[name]) for name in shapes.names_in(names))
+                own = formulas.names_in(("and", *(formulas.parse(n) for n in names if n)))
+                pins = (make("eq", name, sizes[name]) for name in own)
                 formula = make("and", *pins)
             yield Condition(formula, origin)
             break

@@ -11,6 +11,7 @@ import torch
 from bridge import shapes
 from bridge.export.symbols import SYMBOLIC, Symbols
 from bridge.export.tracing import Trace
+from graph_fixes import formulas
 
 aten = torch.ops.aten
 _RESHAPING = (aten.expand, aten.view, aten.reshape, aten.slice, aten.alias, aten.contiguous)
@@ -34,9 +35,12 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _outline(trace: Trace, symbols: Symbols, pinned: shapes.Sizes) -> list[Any]:
-    names = shapes.names_in(symbols.names.values())
+    scaled = {s for s, dim in symbols.names.items() if formulas.has_floats(formulas.parse(dim))}
+    dims = {s: dim for s, dim in symbols.names.items() if s not in scaled}
+    names = shapes.names_in(dims.values())
     sizes = {name: sympy.Symbol(name, integer=True, positive=True) for name in names} | pinned
-    values = {s: sympy.sympify(shapes.evaluate(dim, sizes)) for s, dim in symbols.names.items()}
+    values = {s: sympy.sympify(shapes.evaluate(dim, sizes)) for s, dim in dims.items()}
+    values |= {s: sympy.Symbol(symbols.names[s], integer=True, positive=True) for s in scaled}
     places: dict[torch.fx.Node, str] = {}
 
     @functools.cache

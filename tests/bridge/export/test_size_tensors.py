@@ -80,10 +80,10 @@ def letterboxed(image):
     padded[..., :height, :width] = image
     features = F.avg_pool2d(padded, 4)
     stride = 2 ** float(torch.tensor(height / features.shape[2]).log2().round())
-    return image, features * stride
+    return image, F.max_pool2d(F.avg_pool2d(features, 2), 1, 2) * stride
 
 
-def test_an_image_that_is_scaled_by_its_sides_is_right_with_one_trace():
+def test_an_image_that_is_scaled_by_its_sides_is_right_with_one_side():
     axes, ranges = {2: "h", 3: "w"}, {"h": (40, 50, 110), "w": (40, 60, 110)}
     example = (torch.rand(1, 2, 50, 60),)
     with runnable(letterboxed, example, dynamic_shapes=(axes,), profiles=ranges) as engine:
