@@ -57,6 +57,9 @@ def is_symmetric(node: gs.Node) -> bool:
 def has_narrow_readers(node: gs.Node, target: Target) -> bool:
     if not target.quirks.has(Fault.NARROW_CONVOLUTION):
         return True
+    # On Hopper such a product builds, and then crashes the process that loads it.
+    if node.attrs.get("block_size") or node.inputs[0].dtype == INT4:
+        return False
     readers = list(_readers(node.outputs[0]))
     if not readers or any(reader.op not in PRODUCTS for reader in readers):
         return False

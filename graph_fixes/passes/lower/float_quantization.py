@@ -1,7 +1,7 @@
 """Computes in floats the quantization that TensorRT has no narrow form for.
 
     before: QuantizeLinear and DequantizeLinear that are asymmetric, unsigned, wider than 8 bits,
-            have a computed scale, or on TensorRT-RTX feed anything but a matrix product
+            have a computed scale, or on TensorRT-RTX are int4, in blocks, or feed no product
     after:  Div, Round, Max, Min and Mul, which give the same values; for a weight, those values
 
 TensorRT's quantization is symmetric and signed. On TensorRT-RTX an int8 convolution does not build,

@@ -15,10 +15,16 @@ import onnx_graphsurgeon as gs
 from graph_fixes import quantized, query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
+# A positive scale may be taken out after these as well as before.
+_KEEP_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Transpose")
+
 
 @rule("Conv", *quantized.PRODUCTS)
 def level_products(node: gs.Node, edit: Rewriter) -> Replacement:
-    sources = [s for t in node.inputs[:2] if (s := query.producer(t, "DequantizeLinear"))]
+    x, between = node.inputs[0], list[gs.Node]()
+    while step := query.producer(x, *_KEEP_SCALE):
+        x, between = step.inputs[0], [step, *between]
+    sources = [s for t in (x, node.inputs[1]) if (s := query.producer(t, "DequantizeLinear"))]
     if (
         len(sources) < 2
         or node.inputs[1].shape is None
@@ -30,6 +36,8 @@ def level_products(node: gs.Node, edit: Rewriter) -> Replacement:
     first, second = (query.constant(source.inputs[1]) for source in sources)
     if first is None or second is None or first.size != 1 or first.dtype != np.float32:
         return None
+    if first.item() <= 0:
+        return None
     if second.size != 1 and not _is_by_output(sources[1], node):
         return None
     operands, rest = [], np.float32(node.attrs.get("alpha", 1))
@@ -38,6 +46,8 @@ def level_products(node: gs.Node, edit: Rewriter) -> Replacement:
         power = np.asarray(np.ldexp(np.float32(1), exponent))
         operands += edit.copy(source, [source.inputs[0], power, *source.inputs[2:]])
         rest = rest * fraction.reshape(-1)
+    for step in between:
+        operands[0] = edit.copy(step, [operands[0], *step.inputs[1:]])[0]
     attrs = {key: value for key, value in node.attrs.items() if key not in ("alpha", "beta")}
     product = edit.tagged(edit.op(node.op, *operands, **attrs), quantized.ON_LEVELS)
     spatial = range(1, len(node.inputs[1].shape) - 1) if node.op == "Conv" else ()

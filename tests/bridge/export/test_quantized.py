@@ -46,6 +46,7 @@ def test_a_network_from_quantization_aware_training():
     engine = convert(model, (x,), **BATCH)
 
     assert any("tip its rounding" in note for note in engine.report.notes)
+    assert [each.count for each in engine.report.passes if each.name == "level_products"] == [3]
     assert_matches(engine, model, x, tolerance=1e-4)
 
 
@@ -62,7 +63,7 @@ def test_what_cannot_be_traced_is_refused_at_the_line_that_calls_it(make, why):
     assert caught.value.places[0].origin.text == "return self.layer(x).relu()"
 
 
-@pytest.mark.parametrize(("kind", "share"), [("int8", 0.35), ("int4", 0.25), ("float8", None)])
+@pytest.mark.parametrize(("kind", "share"), [("int8", 0.35), ("int4", None), ("float8", None)])
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_torchaos_weights_stay_narrow_or_the_report_says_so(kind, share, precision, tmp_path):
     ao = pytest.importorskip("torchao.quantization")

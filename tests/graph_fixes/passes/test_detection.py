@@ -13,6 +13,10 @@ from graph_fixes.passes.lower.deform_conv import deform_conv
 from graph_fixes.passes.lower.roi_align import roi_align
 from graphs import normal, parse
 from mending import assert_close, integers, mended
+from models import HAS_GPU
+
+# With a GPU, the builder aborts the process on an operator that needs a plugin.
+ASKS_BUILDER = not HAS_GPU
 
 
 def boxes(*shape, extent=100, seed=0):
@@ -106,7 +110,16 @@ def test_roi_align_in_every_mode(mode):
     model = parse(f"""g (float[k, 3, h, w] x, float[n, 4] b, int64[n] i) => ({outputs}) {{
         {" ".join(regions(*form) for form in forms)} }}""")
     feeds = [region_feed(*sizes) for sizes in ((2, 9, 14, 30), (1, 1, 2, 9), (3, 20, 5, 1))]
-    mended(roi_align, model, *feeds, k=(1, 2, 3), h=(1, 9, 20), w=(1, 14, 14), n=(1, 30, 30))
+    mended(
+        roi_align,
+        model,
+        *feeds,
+        refused=ASKS_BUILDER,
+        k=(1, 2, 3),
+        h=(1, 9, 20),
+        w=(1, 14, 14),
+        n=(1, 30, 30),
+    )
 
 
 def test_deformable_convolution_with_every_attribute():
@@ -125,7 +138,14 @@ def test_deformable_convolution_with_every_attribute():
     ]
     oracle = onnx.reference.ReferenceEvaluator(model)
     ranges = {"k": (1, 2, 2), "h": (2, 5, 5), "r": (2, 4, 4)}
-    mended(deform_conv, model, *feeds, expected=lambda **feed: oracle.run(None, feed), **ranges)
+    mended(
+        deform_conv,
+        model,
+        *feeds,
+        refused=ASKS_BUILDER,
+        expected=lambda **feed: oracle.run(None, feed),
+        **ranges,
+    )
 
 
 def test_deformable_convolution_of_a_volume_by_whole_steps_is_a_shifted_convolution():

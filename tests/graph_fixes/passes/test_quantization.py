@@ -118,4 +118,5 @@ def spelled_out(low, high, zero, groups):
 def test_a_weight_that_is_dequantized_by_hand_stays_as_narrow_as_it_can(form, stored):
     feed = {"x": normal(3, 64)}
     result = mended(narrow_weights, spelled_out(*form), feed, refused=False, n=(1, 3, 3))
-    assert weights_of(result) == {stored}
+    assert weights_of(result) == {stored if form[-1] == 1 else "float32"}
+    assert weights_of(graph_fixes.fix(spelled_out(*form), Target(has_plugins=True))) == {stored}
