@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 import types
 from typing import Any
@@ -26,6 +27,9 @@ def described(value: Any) -> str:
     kind = type(value)
     if issubclass(kind, frozenset):
         return repr(sorted(map(described, value)))
+    if kind is str and os.path.isabs(value):
+        # Where a model was loaded from, which differs from host to host.
+        return "a path"
     if issubclass(kind, holders.PLAIN) or nesting.is_constant(value):
         return repr(value)
     if issubclass(kind, type):

@@ -46,7 +46,7 @@ def test_embeddings_for_far_more_than_was_seen_and_a_start_with_no_conversion(
     applications.save_bert(transformers.BertModel, tmp_path / "model")
     example("embeddings.py", tmp_path / "model")["fast"].restore()
     monkeypatch.delattr(pipeline, "export_and_build")
-    names = example("embeddings.py", tmp_path / "model")
+    names = example("embeddings.py", (tmp_path / "model").rename(tmp_path / "moved"))
     model, many = names["model"], [f"a {'very ' * (n % 9)} good one" for n in range(500)]
 
     def work():
