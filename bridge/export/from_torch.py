@@ -16,6 +16,7 @@ from bridge.export.call import ExampleCall
 from bridge.export.call_forms import refused_forms
 from bridge.export.dynamic import Axes, read_dynamic_shapes
 from bridge.export.exported import Exported, Request
+from bridge.export.pool_sizes import plain_pool_sizes
 from bridge.export.ports.source import Source
 from bridge.export.ports.state import reached_ranges, with_state
 from bridge.export.profiles import example_sizes, read_profiles
@@ -45,7 +46,7 @@ def from_torch(given: Any, request: Request) -> Exported:
     sizes = example_sizes(axes, [tensor.shape for tensor in call.tensors.values()])
     _require_right_decompositions(module, call, request)
     source = Source(module, call, axes, read_profiles(request.profiles, axes, sizes))
-    with clamping_slices():
+    with clamping_slices(), plain_pool_sizes():
         while not isinstance(found := _attempt(source, request), Exported):
             source = found
     return replace(found, name=name, notes=[*found.notes, *_training_notes(given)])

@@ -91,3 +91,11 @@ def test_an_image_that_is_scaled_by_its_sides_is_right_with_one_side():
         assert int(49 * (64 / 49)) == 63
         for shape in [(49, 49), (49, 60), (98, 103), (110, 40), (64, 96)]:
             assert_matches(engine, letterboxed, torch.rand(1, 2, *shape))
+
+
+def test_poolings_that_round_up_have_no_sides():
+    model = nn.Sequential(*(nn.MaxPool2d(3, 2, ceil_mode=True) for _ in range(3)))
+    sizes = {"dynamic_shapes": ({2: "h", 3: "w"},), "profiles": dict.fromkeys("hw", (30, 40, 50))}
+    with runnable(model, (torch.randn(1, 1, 40, 40),), **sizes) as engine:
+        for side in range(30, 51):
+            assert_matches(engine, model, torch.randn(1, 1, side, 80 - side))
