@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from bridge.builder.buckets.choice import MOST_CHOSEN
 from bridge.runtime import cuda
 
 
@@ -16,6 +17,20 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache."""
     os.environ["ONNX_BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_buckets():
+    """With no GPU their plans cannot run, and a few show that they build."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not cuda.device_count():
+            patch.setattr("bridge.builder.buckets.choice.MOST_CHOSEN", 3)
+        yield
+
+
+@pytest.fixture
+def all_buckets(monkeypatch):
+    monkeypatch.setattr("bridge.builder.buckets.choice.MOST_CHOSEN", MOST_CHOSEN)
 
 
 @pytest.fixture(autouse=True)

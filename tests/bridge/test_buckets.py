@@ -133,7 +133,7 @@ def test_wrong_steps_are_named(buckets, message):
         bucketed(nn.ReLU(), buckets)
 
 
-def test_the_more_work_padding_wastes_the_more_buckets():
+def test_the_more_work_padding_wastes_the_more_buckets(all_buckets):
     def rooms(width):
         model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width))
         ranges = {"batch": (1, 2, 32), "seq": (1, 100, 512)}

@@ -111,18 +111,26 @@ def test_what_no_output_needs_is_not_refused():
     assert_matches(convert(unused, (torch.eye(2),)), unused, torch.randn(2, 2))
 
 
-@pytest.mark.parametrize("kind", ["attribute", "data"])
-def test_a_copy_into_what_is_no_buffer_is_refused_at_its_line(kind):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.plain, self.weight = torch.ones(4), torch.nn.Parameter(torch.ones(4))
+class Overwrites(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.plain, self.weight, self.kind = torch.ones(4), torch.nn.Parameter(torch.ones(4)), kind
 
-        def forward(self, x):
-            scale = self.weight.data if kind == "data" else self.plain
-            scale.copy_(x.mean(0))
-            return x * scale
+    def forward(self, x):
+        scale = self.weight.data if self.kind == "data" else self.plain
+        scale.copy_(x.mean(0))
+        return x * scale
 
+
+def test_a_parameter_that_each_call_overwrites_before_it_reads_converts():
+    model = Overwrites("data")
+    engine = convert(model, (torch.randn(2, 4),))
+    assert model.weight.tolist() == [1] * 4
+    for _ in range(2):
+        assert_matches(engine, model, torch.randn(2, 4))
+
+
+def test_a_copy_into_what_is_no_buffer_is_refused_at_its_line():
     with pytest.raises(bridge.ExportError, match="is no buffer") as caught:
-        convert(Model(), (torch.randn(2, 4),))
+        convert(Overwrites("attribute"), (torch.randn(2, 4),))
     assert [place.origin.text for place in caught.value.places] == ["scale.copy_(x.mean(0))"]

@@ -6,6 +6,7 @@ import sys
 PROGRAM = """
 import torch
 import torch._decomp
+import torch._dynamo
 import torch.onnx._internal.exporter._core
 
 import bridge
