@@ -13,6 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import onnx_ir as ir
 
+from graph_fixes.copying import contiguous
 from graph_fixes.model import Model
 from graph_fixes.origin import Origin
 from graph_fixes.query import is_named
@@ -209,7 +210,7 @@ class _Writer:
 class _Weight(ir.Tensor):
     def tofile(self, file: Any) -> None:
         """NumPy would write a transposed view element by element, which is slower than a copy."""
-        ir.Tensor(np.ascontiguousarray(self.numpy())).tofile(file)
+        ir.Tensor(contiguous(self.numpy())).tofile(file)
 
 
 def _ir_tensor(constant: gs.Constant) -> ir.TensorProtocol:

@@ -14,6 +14,7 @@ from bridge.runtime.plan import Plan, Shape
 from bridge.runtime.ready import ReadyCalls, ReadyWork, Slot
 from bridge.shapes import Sizes
 from graph_fixes import formulas
+from graph_fixes.copying import copy_into
 
 
 class LoadedBuckets:
@@ -32,7 +33,7 @@ class LoadedBuckets:
             shapes = [tuple(plan.engine.get_tensor_shape(name)) for name in plan.input_names]
             slots.append(Slot(plan, 0, shapes))
         gpu = slots[0].plan.gpu
-        weights = {name: _uploaded(folder, each, gpu) for name, each in stored.weights.items()}
+        weights = {name: uploaded(folder, each, gpu) for name, each in stored.weights.items()}
         self.calls = ReadyCalls(slots, itemsizes, weights, with_graphs=with_graphs)
 
     def first_holding(self, sizes: Sizes) -> int | None:
@@ -55,13 +56,13 @@ def true_values(dims: Sequence[formulas.Formula], sizes: Sizes) -> Shape:
     )
 
 
-def _uploaded(folder: Path, weight: StoredWeight, gpu: cuda.Device) -> cuda.Buffer:
+def uploaded(folder: Path, weight: StoredWeight, gpu: cuda.Device) -> cuda.Buffer:
     # As plain integers, which NumPy transposes fastest.
     bits = f"u{arrays.numpy_dtype(weight.dtype).itemsize}"
     stored = np.memmap(folder / weight.file, bits, "r", weight.offset, weight.shape)
     ordered = stored.transpose(weight.order)
     values = np.zeros((*ordered.shape[:-1], ordered.shape[-1] + weight.spare), bits)
-    values[..., : ordered.shape[-1]] = ordered
+    copy_into(values[..., : ordered.shape[-1]], ordered)
     buffer = cuda.Buffer(gpu, values.nbytes)
     cuda.check(driver.cuMemcpyHtoD(buffer.pointer, values.ctypes.data, values.nbytes))
     # The copy may still be under way, and our streams do not wait for the default one.
