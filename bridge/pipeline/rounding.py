@@ -18,6 +18,8 @@ from graph_fixes.quirks import Fault
 _TOO_MUCH, _AIM = 0.7, 0.35
 # Below this, TF32 is not why an engine differs.
 _NOTICEABLE = 0.05
+# A large model's trials would take many minutes. What they leave undecided is exact.
+_SEARCH_SECONDS = 20
 _WHY = "TF32 moves the outputs too far, so it is the sum of three products"
 
 
@@ -48,7 +50,9 @@ class Rounding:
         model, products = self.fixed.model, self.products()
         others = dict.fromkeys(precisions.data_nodes(model) - products.keys(), "")
         others |= dict.fromkeys(self._deciding_sizes(), "")
-        found = precisions.by_error(model, others, lambda exact: self._share(exact) <= _AIM)
+        found = precisions.by_error(
+            model, others, lambda exact: self._share(exact) <= _AIM, _SEARCH_SECONDS
+        )
         return {name: why for name, why in products.items() if name in found} or products
 
     def _deciding_sizes(self) -> set[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import math
+import time
 from collections.abc import Callable
 
 from bridge.precision.convert import data_nodes
@@ -15,8 +17,10 @@ _HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Gemm", "GRU", "LSTM",
 _WHY = "the outputs are too far off otherwise"
 
 
-def by_error(model: Model, kept: Kept, is_close: Callable[[Kept], bool]) -> Kept:
-    """`kept`, and what else is needed for `is_close`.
+def by_error(
+    model: Model, kept: Kept, is_close: Callable[[Kept], bool], seconds: float = math.inf
+) -> Kept:
+    """`kept`, and what else is needed for `is_close`. No trial starts after `seconds`.
 
     Starts from everything in float32, and releases halves, quarters and so on. Nodes from one
     source line go together, since every layer that runs the line has the same trouble.
@@ -34,8 +38,9 @@ def by_error(model: Model, kept: Kept, is_close: Callable[[Kept], bool]) -> Kept
     groups = [lines[key] for key in sorted(lines, key=lambda key: key[0])]
     held = {name: _WHY for group in groups for name in group}
     pending = collections.deque([groups])
+    deadline = time.monotonic() + seconds
     for _ in range(_MOST_TRIALS):
-        if not pending:
+        if not pending or time.monotonic() > deadline:
             break
         part = pending.popleft()
         released = {name for group in part for name in group}
