@@ -12,6 +12,7 @@ from graph_fixes.passes.lower.long_scatter import long_scatter
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
 from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
+from graph_fixes.passes.speed.one_query import one_query
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
@@ -55,6 +56,7 @@ ENGINE_PASSES = (
     shifted_chains,
     nested_sums,
     lost_slice,
+    one_query,
     open_attention,
     pointwise_convolutions,
     uniform_bias,
