@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from bridge.bundle.integrity import COPY_AGAIN, Checksum, require_relative
@@ -135,8 +135,19 @@ class Manifest:
             Buckets.from_json(data["buckets"]) if data.get("buckets") else None,
         )
 
+    @property
+    def parts(self) -> list[str]:
+        """Folders that hold a bundle of their own, as an encoder's does."""
+        suffix = f"/{MANIFEST_FILE}"
+        return [name.removesuffix(suffix) for name in self.files if name.endswith(suffix)]
+
+    def is_in_part(self, name: str) -> bool:
+        return any(name.startswith(f"{part}/") for part in self.parts)
+
     def is_plan(self, name: str) -> bool:
         """Whether a file is a plan, or belongs to one as its compiled kernels do."""
+        if ".plan" in PurePosixPath(name).suffixes and self.is_in_part(name):
+            return True
         files = [plan.file for plan in self.plans]
         files += [plan.file for plan in self.buckets.plans] if self.buckets else []
         return any(name == file or name.startswith(f"{file}.") for file in files)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,13 +42,21 @@ def verify_bundle(
         )
     if backend == "tensorrt":
         machine.require_libraries(folder, manifest)
+
+    def parts_in(whole: Path) -> list[Report]:
+        return [
+            verify_bundle(whole / part, backend, device=device, record=record)
+            for part in manifest.parts
+        ]
+
     if not record:
-        return _check(folder, manifest, report, backend, device)
+        return _joined(_check(folder, manifest, report, backend, device), parts_in(folder))
     with cache.Workspace() as copy, writing(copy):
         copy_files(folder, manifest.files, copy)
         found = _check(copy, manifest, report, backend, device, keep_kernels=True)
+        parts = parts_in(copy)
         _publish(copy, manifest, report, found, _as_path(path))
-    return found
+    return _joined(found, parts)
 
 
 def rebuild_bundle(
@@ -74,6 +83,7 @@ def rebuild_bundle(
         copy_files(
             folder, [name for name in manifest.files if not _is_made_anew(name, manifest)], copy
         )
+        parts = [rebuild_bundle(folder / p, copy / p, options=options) for p in manifest.parts]
         options = replace(options, skip_passes=(*manifest.skip_passes, *options.skip_passes))
         manifest = make_plans(copy, manifest, report, options)
         seconds = time.perf_counter() - start
@@ -91,11 +101,15 @@ def rebuild_bundle(
         found = _check(copy, manifest, report, "tensorrt", device, keep_kernels=True)
         found.seconds = {"build": seconds, **found.seconds}
         _publish(copy, manifest, report, found, destination)
-    return found
+    return _joined(found, parts)
 
 
 def _is_made_anew(name: str, manifest: bundle.Manifest) -> bool:
-    return manifest.is_plan(name) or name in manifest.plugins
+    return manifest.is_plan(name) or name in manifest.plugins or manifest.is_in_part(name)
+
+
+def _joined(own: Report, parts: Sequence[Report]) -> Report:
+    return replace(own, checks=[check for each in (own, *parts) for check in each.checks])
 
 
 def _check(
