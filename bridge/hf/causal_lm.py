@@ -1,12 +1,8 @@
-"""An engine in the shape of a transformers model, so that transformers' own `generate` runs it."""
+"""A decoder-only model on an engine."""
 
 from __future__ import annotations
 
-import copy
-import json
 import os
-import threading
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,92 +10,55 @@ import transformers
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from bridge import bundle
-from bridge.errors import BundleError, CallError, summary
-from bridge.hf import limits
-from bridge.hf.decoder import INPUTS, Decoder
+from bridge.errors import BundleError, CallError
+from bridge.hf import buffers, first_decoder, folder, limits
+from bridge.hf.decoder import Decoder
+from bridge.hf.engine_model import CACHE, CacheHandle, EngineModel
 from bridge.runtime import Engine
-
-GENERATION_FILE = "generation_config.json"
-
-# transformers has renamed the argument, and the output, that carries the cache.
-_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 
 
 def load_causal_lm(
     path: str | os.PathLike[str], backend: str = "tensorrt", *, device: int = 0
 ) -> CausalLM:
     """Open the folder that `export_causal_lm(output_dir=...)` wrote."""
-    # The engine's own CUDA graphs would each hold a copy of the cache.
-    engine = bundle.load(path, backend, device=device, max_cuda_graphs=0)
-    assert engine.path is not None
-    if [spec.name for spec in engine.signature.inputs] != INPUTS:
+    engine, manifest = folder.open_decoder(path, backend, device)
+    names = [spec.name for spec in engine.signature.inputs]
+    if folder.has_encoder(manifest):
+        raise BundleError(f"{engine.path} has an encoder.", "Open it with bridge.hf.load_seq2seq.")
+    if names != first_decoder.INPUTS and names[: len(buffers.INPUTS)] != buffers.INPUTS:
         raise BundleError(
-            f"{engine.path} was not written by export_causal_lm.", "Open it with bridge.load."
+            f"{engine.path} was not written by export_causal_lm.", folder.NOT_FOR_GENERATION
         )
-    try:
-        settings = json.loads((engine.path / GENERATION_FILE).read_bytes())
-        return CausalLM(engine, transformers.GenerationConfig.from_dict(settings))
-    except (OSError, ValueError, TypeError) as error:
-        raise BundleError(
-            f"{engine.path / GENERATION_FILE} cannot be read. {summary(error)}",
-            "Copy it from the model's own folder, or export the model again.",
-        ) from error
+    config, generation_config = folder.read_configs(engine, manifest)
+    if names == first_decoder.INPUTS:
+        return CausalLM(engine, generation_config)
+    (decoder := Decoder(engine)).load_plans(manifest)
+    return CausalLM(engine, generation_config, config, decoder)
 
 
-@dataclass
-class CacheHandle:
-    """Stands for what the decoder's buffers hold, until another sequence is started in them."""
+class CausalLM(EngineModel):
+    _takes = ("input_ids", "attention_mask", "position_ids", "past_key_values", "cache")
 
-    decoder: Decoder
-    length: int = 0
-    batch: int = 0
-    is_compileable = is_croppable = False
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.decoder.reorder(beam_idx, self.length)
-
-
-class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
-    """Has one cache, so calls of `generate` from several threads take turns."""
-
-    def __init__(self, engine: Engine, generation_config: transformers.GenerationConfig) -> None:
-        decoder = Decoder(engine)
-        config = transformers.PreTrainedConfig.from_dict({"attn_implementation": "eager"})
-        config.vocab_size, config.max_position_embeddings = decoder.vocab_size, decoder.max_length
-        super().__init__(config)
-        self.engine, self.report = engine, engine.report
-        self.max_batch, self.max_length = decoder.max_batch, decoder.max_length
-        self.generation_config = copy.deepcopy(generation_config)
-        self.generation_config.cache_implementation = None
-        self.training = False
-        self._decoder = decoder
-        self._handle: CacheHandle | None = None
-        self._turn = threading.RLock()
-        self._caller = threading.local()
-
-    @property
-    def device(self) -> torch.device:
-        """The engine's. Inside `generate` it is the prompt's, where the tokens are then chosen."""
-        return getattr(self._caller, "device", None) or self._decoder.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._decoder.dtype
+    def __init__(
+        self,
+        engine: Engine,
+        generation_config: transformers.GenerationConfig,
+        config: transformers.PreTrainedConfig | None = None,
+        decoder: Decoder | None = None,
+    ) -> None:
+        is_first = [spec.name for spec in engine.signature.inputs] == first_decoder.INPUTS
+        own = decoder or (first_decoder.FirstDecoder if is_first else Decoder)(engine)
+        super().__init__(engine, own, config, generation_config)
+        self.config.max_position_embeddings = self.max_length
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """transformers' `generate`, for greedy search, sampling and beam search."""
         prompt = kwargs.get("input_ids") if inputs is None else inputs
-        limits.check_call(prompt, kwargs, self._decoder)
-        with self._turn:
-            self._caller.device = None if prompt is None else prompt.device
-            try:
-                return super().generate(inputs, *args, **kwargs)
-            finally:
-                self._caller.device = None
+        limits.check_call(kwargs)
+        if prompt is not None:
+            limits.check_prompt(prompt, kwargs.get("attention_mask"), self._decoder)
+        with self._generating(prompt):
+            return super().generate(inputs, *args, **kwargs)
 
     def forward(
         self,
@@ -112,32 +71,13 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """The logits of the last token alone, as [batch, 1, vocabulary]."""
         handle = past_key_values if cache is None else cache
-        if handle is None:
-            limits.check_prompt(input_ids, attention_mask, self._decoder)
-            handle = self._handle = CacheHandle(self._decoder, batch=len(input_ids))
-        elif handle is not self._handle or handle.batch != len(input_ids):
-            raise CallError(
-                "That cache is not the one that this model holds for these sequences.",
-                "Pass the cache of its latest call, or none.",
-            )
-        start, end = handle.length, handle.length + input_ids.shape[1]
-        limits.check_length(end, self._decoder)
-        if position_ids is None:
-            position_ids = torch.arange(start, end)
-        logits = self._decoder.read(input_ids, position_ids, attention_mask, start)
-        handle.length = end
-        return CausalLMOutputWithPast(logits=logits.to(input_ids.device), **{_CACHE: handle})  # type: ignore[arg-type]
-
-    def close(self) -> None:
-        """Free the GPU memory now."""
-        with self._turn:
-            self._handle = None
-            self._decoder.close()
+        logits = self._read(input_ids, attention_mask, position_ids, handle).to(input_ids.device)
+        return CausalLMOutputWithPast(logits=logits, **{CACHE: self._handle})  # type: ignore[arg-type]
 
     def prepare_inputs_for_generation(  # type: ignore[override]
         self, input_ids: Tensor, **kwargs: Any
     ) -> dict[str, Any]:
-        handle = kwargs.get(_CACHE) if kwargs.get("use_cache", True) else None
+        handle = kwargs.get(CACHE) if kwargs.get("use_cache", True) else None
         known = handle.length if isinstance(handle, CacheHandle) else 0
         positions = kwargs.get("position_ids")
         return {
@@ -147,14 +87,26 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
             "cache": handle,
         }
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        limits.check_model_arguments(model_kwargs)
+    def _begin(self, ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+        return self._read(ids, arguments.get("attention_mask"), arguments.get("position_ids"), None)
 
-    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
-        limits.check_settings(config)
-        return config, model_kwargs
-
-    def _prepare_cache_for_generation(self, config: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
-        """The buffers exist already, and `config` now holds the final length."""
-        limits.check_length(config.max_length, self._decoder)
+    def _read(
+        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, handle: CacheHandle | None
+    ) -> Tensor:
+        if handle is None:
+            limits.check_prompt(ids, mask, self._decoder)
+            handle = self._handle = CacheHandle(self._decoder, batch=len(ids))
+        elif handle is not self._handle or handle.batch != len(ids):
+            raise CallError(
+                "That cache is not the one that this model holds for these sequences.",
+                "Pass the cache of its latest call, or none.",
+            )
+        elif not ids.shape[1]:
+            raise CallError("The prompt has no token beyond those that its cache holds.")
+        start, end = handle.length, handle.length + ids.shape[1]
+        limits.check_length(end, self._decoder)
+        if positions is None:
+            positions = torch.arange(start, end, device=self._decoder.device)
+        logits = self._decoder.read(ids, positions, mask, start)
+        handle.length = end
+        return logits

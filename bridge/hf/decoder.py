@@ -1,98 +1,149 @@
-"""The buffers of a language model's engine, and the calls that fill them."""
+"""Runs a decoder's engine on a sequence, whose keys and values it keeps."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge import shapes
+from bridge import bundle, shapes
 from bridge.errors import RunError
+from bridge.hf import plans
+from bridge.hf.buffers import Buffers
+from bridge.hf.rooms import Room, Rooms, fitting
+from bridge.hf.storage import device_of
 from bridge.runtime import Engine
-
-INPUTS = ["input_ids", "position_ids", "attention_mask", "start", "cache"]
+from bridge.runtime.bound import BoundCall
+from bridge.runtime.work import CLOSED
 
 
 class Decoder:
-    """Owns the key-value cache. A batch uses its first rows, so one buffer serves every batch."""
+    """No call waits for the GPU. The window grows with the sequence, and a step costs by it."""
 
     def __init__(self, engine: Engine) -> None:
-        ranges = shapes.overall_ranges(engine.profiles)
-        cache, logits = engine.signature.inputs[-1], engine.signature.outputs[0]
-        assert logits.shape is not None
-        self.max_batch, self._longest_piece = ranges["batch"][1], ranges["seq"][1]
-        self.max_length, self._width = map(int, cache.shape[1:])
-        self.vocab_size = int(logits.shape[-1] or 0)
-        self.dtype = getattr(torch, cache.dtype)
-        self._logits_dtype = getattr(torch, logits.dtype)
+        self.rooms = Rooms.of(shapes.overall_ranges(engine.profiles))
+        self.max_batch, self.max_length = self.rooms.batches[-1], self.rooms.windows[-1]
+        self.device = device_of(engine)
+        self.dtype = getattr(torch, engine.signature.outputs[0].dtype)
         self._engine = engine
-        # An engine that is built for a GPU which is not there raises its own error when called.
-        has_gpu = getattr(engine.backend, "gpu", None) is not None
-        if has_gpu and not torch.cuda.is_available():
-            raise RunError(
-                "The key-value cache lives in torch's GPU memory, but this torch has no CUDA.",
-                'Install a CUDA build of torch, or pass backend="onnxruntime".',
-            )
-        self.device = torch.device(f"cuda:{engine.backend.device}" if has_gpu else "cpu")
-        self._cache = self._buffer(self.max_batch, self.max_length, self._width, dtype=self.dtype)
-        self._mask = self._buffer(self.max_batch, self.max_length)
-        self._start = self._buffer(1)
-        # Batch size -> its decode step, bound to buffers of its own: call, inputs and outputs.
-        self._steps: dict[int, tuple[Any, list[Tensor]]] = {}
+        self._buffers: Buffers | None = Buffers(engine.signature, self.rooms, self.device)
+        self.vocab_size = self.buffers.vocab_size
+        self.calls: dict[Room, BoundCall] = {}
+        # Spare rows and tokens buy fixed shapes, which only a GPU gains by.
+        self.is_padding = self._is_on_gpu
+        self._room, self._batch, self._length = Room(0, 0, 0), 0, 0
+        self._last_positions = torch.empty(0)
+
+    @property
+    def buffers(self) -> Buffers:
+        if self._buffers is None:
+            raise RunError(*CLOSED)
+        return self._buffers
+
+    def load_plans(self, manifest: bundle.Manifest) -> None:
+        """A room that has none runs on the plan of the whole range."""
+        if self._is_on_gpu:
+            self.calls = plans.load(self._engine, manifest, self.rooms, self.buffers)
+
+    def attend_to(self, entries: Tensor, mask: Tensor | None) -> None:
+        """Take what the encoder made of a source, for the sequences that are read next."""
+        (batch, count, _), cross = entries.shape, self.buffers.cross
+        room = Room(self._rows(batch), 1, self.max_length, fitting(count, self.rooms.sources))
+        cross.clear(room.batch, room.source)
+        cross.write(cross.split(entries), 0)
+        own = self.buffers.views(room).source_mask.fill_(1)
+        own[:, count:] = 0
+        if mask is not None:
+            own[:batch, :count] = mask
+        self._room = room
 
     def read(self, ids: Tensor, positions: Tensor, mask: Tensor | None, start: int) -> Tensor:
         """Put the tokens into the cache from `start` on, and return the last one's logits."""
         batch, count = ids.shape
+        self._length = start
         if start == 0:
-            self._mask.zero_()
-        self._mask[:batch, : start + count] = 1 if mask is None else mask
-        if count == 1 and self.device.type == "cuda":
-            return self._replay(ids, positions, start)
+            window = fitting(count, self.rooms.windows)
+            self._room = Room(self._rows(batch), 1, window, self._room.source)
+            self._batch = batch
+            self.buffers.past.clear(self._room.batch, window)
+        self._make_room(start + count)
+        # Places that are yet to come are hidden by the causal mask.
+        own = self.buffers.views(self._room).mask.fill_(1)
+        if mask is not None:
+            own[:batch, : start + count] = mask
         positions = positions.expand_as(ids)
-        for done in range(0, count, self._longest_piece):
-            piece = slice(done, done + self._longest_piece)
-            tokens = [part[:, piece].to(self.device, torch.int64) for part in (ids, positions)]
-            self._start.fill_(start + done)
-            logits, entries = self._engine.run([*tokens, *self._state(batch)])
-            self._cache[:batch, start + done : start + done + entries.shape[1]] = entries
-        return logits
+        while self._length < start + count:
+            seq, first = self._next_piece(start, start + count)
+            piece = slice(first - start, first - start + seq)
+            logits = self._read_piece(ids[:, piece], positions[:, piece], first, seq)
+        return logits.clone()
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """As `read` for one more token a row, [batch, 1]. The next call overwrites its result."""
+        self._make_room(self._length + 1)
+        if self._room.seq > 1:
+            return self._read_piece(tokens, self._last_positions + 1, self._length, 1)
+        buffers, views = self.buffers, self.buffers.views(self._room)
+        views.ids[: self._batch] = tokens
+        buffers.counters.add_(1)
+        self.launch(self._room)
+        buffers.past.write(views.parts, self._length)
+        self._length += 1
+        return views.logits[: self._batch]
 
     def reorder(self, rows: Tensor, length: int) -> None:
         """Make row i continue what was row `rows[i]`, as beam search does."""
-        self._cache[: len(rows), :length] = self._cache[rows.to(self.device), :length]
+        self.buffers.past.reorder(rows.to(self.device), length)
+
+    def launch(self, room: Room) -> None:
+        """Run the engine on the buffers as they are."""
+        views = self.buffers.views(room)
+        if room not in self.calls and self._is_on_gpu and room.seq == 1:
+            self.calls[room] = self._engine.bind(views.inputs, views.outputs)
+        if room in self.calls:
+            self.calls[room].launch()
+            return
+        for own, result in zip(views.outputs, self._engine.run(views.inputs), strict=True):
+            own.copy_(result)
 
     def close(self) -> None:
-        self._steps.clear()
-        self._cache = self._buffer(0, 0, 0)
+        if self._is_on_gpu:
+            torch.cuda.synchronize(self.device)
+        self.calls.clear()
+        self._buffers = None
         self._engine.close()
 
-    def _replay(self, ids: Tensor, positions: Tensor, start: int) -> Tensor:
-        batch = len(ids)
-        call, (own_ids, own_positions, logits, entries) = self._steps.get(batch) or self._bind(
-            batch
-        )
-        own_ids.copy_(ids)
-        own_positions.copy_(positions)
-        self._start.fill_(start)
-        call.launch()
-        self._cache[:batch, start : start + 1] = entries
-        return logits.clone()
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
-    def _bind(self, batch: int) -> tuple[Any, list[Tensor]]:
-        tokens = [self._buffer(batch, 1), self._buffer(batch, 1)]
-        outputs = [
-            self._buffer(batch, 1, self.vocab_size, dtype=self._logits_dtype),
-            self._buffer(batch, 1, self._width, dtype=self.dtype),
-        ]
-        call = self._engine.bind([*tokens, *self._state(batch)], outputs)
-        self._steps[batch] = call, tokens + outputs
-        return self._steps[batch]
+    def _rows(self, batch: int) -> int:
+        return fitting(batch, self.rooms.batches) if self.is_padding else batch
 
-    def _state(self, batch: int) -> list[Tensor]:
-        return [self._mask[:batch], self._start, self._cache[:batch]]
+    def _make_room(self, length: int) -> None:
+        if length > self._room.window:
+            mask = self.buffers.views(self._room).mask.clone()
+            self._room = self._room._replace(window=fitting(length, self.rooms.windows))
+            self.buffers.past.widen(self._room.window, self._length)
+            self.buffers.views(self._room).mask.fill_(1)[:, : mask.shape[1]] = mask
 
-    def _buffer(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        # A tensor made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            return torch.zeros(shape, dtype=dtype, device=self.device)
+    def _next_piece(self, start: int, end: int) -> tuple[int, int]:
+        """Its room and first place. One that would stick out of the window rereads some tokens."""
+        seq, left = self.rooms.piece(fitting(self._batch, self.rooms.batches)), end - self._length
+        seq = seq if self.is_padding and left > 1 else min(seq, left)
+        first = min(self._length, self._room.window - seq)
+        return (seq, first) if first >= start else (1, self._length)
+
+    def _read_piece(self, ids: Tensor, positions: Tensor, first: int, seq: int) -> Tensor:
+        (batch, count), buffers = ids.shape, self.buffers
+        self._room = self._room._replace(seq=seq)
+        views = buffers.views(self._room)
+        buffers.control.zero_()
+        views.ids[:batch, :count] = ids
+        views.positions[:batch, :count] = positions
+        buffers.start.fill_(first)
+        if count > 1:
+            buffers.last.fill_(count - 1)
+        self.launch(self._room)
+        buffers.past.write([part[:, :, :, :count] for part in views.parts], first)
+        self._length, self._last_positions = first + count, positions[:, -1:]
+        return views.logits[:batch]

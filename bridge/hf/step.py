@@ -1,30 +1,49 @@
-"""A causal language model as one function of tensors, which serves both prefill and decode."""
+"""A model that generates, as functions of tensors: its decoder's step, and its encoder."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
 
-# Takes the place of the cache, for a first call that finds out how wide it must be.
-UNKNOWN_WIDTH = 0
+from bridge.hf.attention import plain_attention
+from bridge.hf.offsets import CountingFrom
+
+_LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
-class Step(torch.nn.Module):
-    """Reads some tokens after those in the cache, which it leaves for the caller to update.
-
-    The cache is [batch, max_length, width]: for each position, every layer's keys and values
-    side by side. Its shape never changes, so neither does that of a decode step.
-    """
-
-    def __init__(self, model: torch.nn.Module) -> None:
+class _Part(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.lm = model
         self.training = False
-        self._parameter_names = set(inspect.signature(model.forward).parameters)
+        self.parameter_names = set(inspect.signature(model.forward).parameters)
+        config = model.config.get_text_config(decoder=True)
+        # Too many do no harm.
+        self._layer_count = max(getattr(config, name, None) or 0 for name in _LAYER_COUNTS)
+
+    def _call(self, cache: Cache, optional: dict[str, Any], **arguments: Any) -> Any:
+        arguments |= {name: optional[name] for name in optional if name in self.parameter_names}
+        arguments["cache" if "cache" in self.parameter_names else "past_key_values"] = cache
+        with plain_attention():
+            return self.lm(use_cache=True, return_dict=True, **arguments)
+
+
+class Step(_Part):
+    """Reads some tokens after those in the cache, which it leaves for the caller to update.
+
+    `past` holds each layer's keys and its values, as [batch, heads, window, size]. The window is
+    as much of the sequence as there is room for, and `start` the first new token's place in it.
+    """
+
+    def __init__(self, model: Any, source_width: int = 0) -> None:
+        super().__init__(model)
+        self._source_width = source_width
 
     def forward(
         self,
@@ -32,60 +51,111 @@ class Step(torch.nn.Module):
         position_ids: Tensor,
         attention_mask: Tensor,
         start: Tensor,
-        cache: Tensor,
+        last: Tensor,
+        past: Sequence[Tensor],
+        cross: Sequence[Tensor] = (),
+        source_mask: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """`attention_mask` is [batch, max_length], and `start` the first token's place in it."""
-        window = _Window(cache, start[0], input_ids.shape[1])
-        optional = {"position_ids": position_ids, "logits_to_keep": 1}
-        arguments = {name: optional[name] for name in optional.keys() & self._parameter_names}
-        layers: list[Any] = [_Layer(window) for _ in range(self._layer_count())]
-        arguments["cache" if "cache" in self._parameter_names else "past_key_values"] = Cache(
-            layers=layers
-        )
-        result = self.lm(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            use_cache=True,
-            return_dict=True,
-            **arguments,
-        )
-        if not window.entries:
-            raise TypeError("the model put no keys and values into its cache")
+        """The logits of the token at `last`, and every token's new keys and values side by side."""
+        inputs = input_ids, position_ids, attention_mask, start, last
+        logits, new = self.read(*inputs, past, cross, source_mask)
         places = start + torch.arange(input_ids.shape[1], device=start.device)
         is_token = attention_mask.index_select(1, places)[..., None] != 0
         # What a model computes at padding is arbitrary, and may be NaN.
-        entries = torch.where(is_token, torch.cat(window.entries, dim=-1), 0)
-        return {"logits": result.logits[:, -1:], "entries": entries}
+        return {"logits": logits, "entries": torch.where(is_token, side_by_side(new), 0)}
 
-    def _layer_count(self) -> int:
-        config: Any = self.lm.config
-        return config.get_text_config(decoder=True).num_hidden_layers
+    def read(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        start: Tensor,
+        last: Tensor,
+        past: Sequence[Tensor],
+        cross: Sequence[Tensor],
+        source_mask: Tensor | None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """With no `past`, for a first call that finds out what the model keeps."""
+        window = _Window(past, start[0], ids.shape[1], mask.shape[1])
+        layers: list[Any] = [_Layer(window) for _ in range(self._layer_count)]
+        cache, optional = Cache(layers=layers), dict[str, Any](logits_to_keep=last)
+        arguments: dict[str, Any]
+        if source_mask is None:
+            optional["position_ids"] = positions
+            arguments = {"input_ids": ids, "attention_mask": mask}
+        else:
+            cache = _with_cross(cache, [part.to(self.lm.dtype) for part in cross])
+            # Only its shape is read, since the keys of cross-attention are known.
+            hidden: Any = torch.zeros((), dtype=self.lm.dtype, device=ids.device)
+            encoded = BaseModelOutput(hidden.expand(*source_mask.shape, self._source_width))
+            arguments = {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+            arguments["encoder_outputs"] = encoded
+            if self.lm.main_input_name == "input_ids":
+                optional["attention_mask"] = source_mask
+        with CountingFrom(window.start):
+            result = self._call(cache, optional, **arguments)
+        if not window.new:
+            raise TypeError("the model put no keys and values into its cache")
+        is_chosen = "logits_to_keep" in self.parameter_names
+        return result.logits if is_chosen else result.logits.index_select(1, last), window.new
+
+
+class Encoder(_Part):
+    """From the source to the keys and values of every layer's cross-attention."""
+
+    def forward(self, source: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        return side_by_side(self.read(source, attention_mask)[1])
+
+    def read(self, source: Tensor, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        """The decoder runs on one token. No result depends on that, so the graph goes without."""
+        masks = {} if mask is None else {"attention_mask": mask}
+        with plain_attention():
+            encoded = self.lm.get_encoder()(source, **masks, return_dict=True)
+        own: list[Any] = [DynamicLayer() for _ in range(self._layer_count)]
+        cross: list[Any] = [_CrossLayer() for _ in range(self._layer_count)]
+        self._call(
+            EncoderDecoderCache(Cache(layers=own), Cache(layers=cross)),
+            masks,
+            decoder_input_ids=torch.zeros_like(source.flatten(1)[:, :1], dtype=torch.int64),
+            encoder_outputs=encoded,
+        )
+        parts = [t for layer in cross if layer.keys is not None for t in (layer.keys, layer.values)]
+        if not parts:
+            raise TypeError("the model put no keys and values of cross-attention into its cache")
+        return encoded.last_hidden_state, parts
+
+
+def side_by_side(parts: Iterable[Tensor]) -> Tensor:
+    """From [batch, heads, tokens, size] each to one [batch, tokens, width]."""
+    return torch.cat([part.transpose(1, 2).flatten(2) for part in parts], dim=-1)
+
+
+def _with_cross(own: Cache, cross: Sequence[Tensor]) -> Cache:
+    layers: list[Any] = list(map(_CrossLayer, cross[::2], cross[1::2]))
+    cache = EncoderDecoderCache(own, Cache(layers=layers))
+    cache.is_updated = dict.fromkeys(range(len(layers)), True)
+    return cache
 
 
 class _Window:
-    """Lays each layer's new keys or values over its columns of the cache."""
+    """Lays each layer's new keys or values over those of the past."""
 
-    def __init__(self, cache: Tensor, start: Tensor, count: int) -> None:
-        self.start = start
-        self.length = cache.shape[1]
-        self.entries: list[Tensor] = []
-        self._cache = cache
-        self._column = 0
-        offsets = torch.arange(self.length, device=cache.device) - start
+    def __init__(self, past: Sequence[Tensor], start: Tensor, count: int, length: int) -> None:
+        self.start, self.length = start, length
+        self.new: list[Tensor] = []
+        self._past = past
+        offsets = torch.arange(length, device=start.device) - start
         self._is_old = (offsets < 0)[:, None]
         # Places past the new tokens repeat the last one, which the causal mask hides.
         self._sources = offsets.clamp(min=0).clamp(max=count - 1)
 
     def joined(self, new: Tensor) -> Tensor:
-        """From [batch, heads, new tokens, size] to [batch, heads, max_length, size]."""
-        _, heads, _, size = new.shape
-        self.entries.append(new.transpose(1, 2).flatten(2).to(self._cache.dtype))
+        """From [batch, heads, new tokens, size] to [batch, heads, window, size]."""
+        self.new.append(new)
         spread = new.index_select(2, self._sources)
-        if self._cache.shape[2] == UNKNOWN_WIDTH:
+        if not self._past:
             return spread
-        old = self._cache.narrow(2, self._column, heads * size).unflatten(2, (heads, size))
-        self._column += heads * size
-        return torch.where(self._is_old, old.transpose(1, 2).to(new.dtype), spread)
+        return torch.where(self._is_old, self._past[len(self.new) - 1].to(new.dtype), spread)
 
 
 class _Layer(DynamicLayer):
@@ -110,3 +180,20 @@ class _Layer(DynamicLayer):
 
     def get_max_length(self) -> int:
         return self._window.length
+
+
+class _CrossLayer(DynamicLayer):
+    """Holds what it is given, with no copy."""
+
+    def __init__(self, keys: Tensor | None = None, values: Tensor | None = None) -> None:
+        super().__init__()
+        self.keys, self.values = keys, values
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = key_states, value_states
+        return key_states, value_states
+
+    def get_seq_length(self) -> int:
+        return 0

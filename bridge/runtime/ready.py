@@ -130,9 +130,7 @@ class ReadyCalls:
         contexts = []
         for number, slot in enumerate(self.slots, 1):
             plan, stream = slot.plan, self._stream.handle
-            if plan.lacks_kernels:
-                progress = f"{number} of {len(self.slots)}"
-                print(f"onnx-bridge: compiling for {plan.gpu.name}, {progress}", file=sys.stderr)
+            announce_compiling(plan, number, len(self.slots))
             context = Context(plan, slot.profile, self._scratch.buffer, stream, specialise=True)
             slot.outputs = context.set_shapes(slot.inputs)
             contexts.append(context)
@@ -154,6 +152,11 @@ class ReadyWork:
     # Of the outputs.
     shapes: Sequence[Shape]
     counts: bytes
+
+
+def announce_compiling(plan: Plan, number: int, count: int) -> None:
+    if plan.lacks_kernels:
+        print(f"onnx-bridge: compiling for {plan.gpu.name}, {number} of {count}", file=sys.stderr)
 
 
 def _buffers(

@@ -100,7 +100,7 @@ class TensorRTBackend:
             return _loaded(self._signature, self.gpu, self._caches, stored)
 
         self.buckets = None
-        if self.gpu is not None and buckets is not None:
+        if self.gpu is not None and buckets is not None and buckets.plans:
             with self.gpu:
                 self.buckets = LoadedBuckets(
                     folder, buckets, plan_of, self._itemsizes, with_graphs=self._max_graphs > 0

@@ -79,9 +79,7 @@ def choose(
     listed = options.buckets if isinstance(options.buckets, Mapping) else {}
     if why := _why_none(model, target, listed):
         return Choice([], {name: replace(why, size=name) for name in varying(ranged)})
-    cost, total = Cost(model), own_bytes(model)
-    affordable = max(total[0], _REPEATED_BYTES) // max(total[1], 1)
-    most = max(min(MOST_CHOSEN, affordable) // len(ranged), 1)
+    cost, most = Cost(model), max(min(MOST_CHOSEN, affordable(model)) // len(ranged), 1)
     boxes, exact = [], dict[str, Bucket]()
     for profile in ranged:
         own = _exact_sizes(model, signature, profile, target, listed)
@@ -90,6 +88,12 @@ def choose(
     boxes = list({tuple(box.items()): box for box in boxes}.values())
     boxes.sort(key=lambda box: _order(box, cost))
     return Choice(boxes, exact)
+
+
+def affordable(model: Model) -> int:
+    """How many buckets there may be, by the weights that they cannot share."""
+    weights, held = own_bytes(model)
+    return max(weights, _REPEATED_BYTES) // max(held, 1)
 
 
 def varying(profiles: Sequence[Profile]) -> list[str]:

@@ -64,9 +64,12 @@ class BucketJob:
                 raise BuildError(f"TensorRT's builder could not start. {summary(error)}") from error
             raise
 
-    def result(self) -> Buckets | None:
-        """Moves the plans beside the graph. One that failed leaves its sizes to the others."""
-        self._wait()
+    def result(self, earlier_seconds: float = 0.0) -> Buckets | None:
+        """Moves the plans beside the graph. One that failed leaves its sizes to the others.
+
+        `earlier_seconds` is how long the conversion took before this job began.
+        """
+        self._wait(earlier_seconds)
         plans, weights = [], dict[str, Any]()
         for index, box in enumerate(self._boxes):
             written = self._workspace.path / f"{index}.json"
@@ -85,10 +88,10 @@ class BucketJob:
         found = {"plans": plans, "weights": weights, "is_complete": is_complete}
         return Buckets.from_json(found) if plans else None
 
-    def _wait(self) -> None:
+    def _wait(self, earlier_seconds: float) -> None:
         """While plans keep coming. The stages so far have shown how long this model's take."""
         done, last_plan = 0, time.monotonic()
-        patience = _LEAST_PATIENCE + _PATIENCE_FACTOR * (last_plan - self._start)
+        patience = _LEAST_PATIENCE + _PATIENCE_FACTOR * (last_plan - self._start + earlier_seconds)
         while any(child.poll() is None for child in self._children):
             now = time.monotonic()
             if done < (count := len(list(self._workspace.path.glob("*.json")))):

@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ import transformers
 
 import bridge
 import bridge.hf
+from bridge.bundle import Manifest
+from bridge.hf import plans
+from generating import assert_same_tokens, padding, prompts
 from models import BACKEND, DEVICE, HAS_GPU
 
 MAX_BATCH, MAX_LENGTH = 4, 48
@@ -31,12 +35,6 @@ def make_model(name):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def prompts(*lengths, left=True):
-    places, ends = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
-    mask = (places >= max(lengths) - ends if left else places < ends).long()
-    return {"input_ids": torch.randint(3, 200, mask.shape) * mask, "attention_mask": mask}
-
-
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     found = {}
@@ -49,20 +47,15 @@ def exported(tmp_path_factory):
             model.generation_config.repetition_penalty = 1.1
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr("bridge.hf.export._LONGEST_PIECE", 16)
-                bridge.hf.export_causal_lm(
-                    model, max_batch=MAX_BATCH, max_length=MAX_LENGTH, output_dir=folder
-                )
+                patch.setattr("bridge.hf.export._SHORTEST_WINDOW", 16)
+                # Without a GPU, plans of fixed shapes only take time. One model shows they build.
+                options = bridge.Options(buckets=None if HAS_GPU or name == "llama" else False)
+                sizes = {"max_batch": MAX_BATCH, "max_length": MAX_LENGTH}
+                bridge.hf.export_causal_lm(model, **sizes, output_dir=folder, options=options)
             found[name] = model, bridge.hf.load_causal_lm(folder, BACKEND)
         return found[name]
 
     return get
-
-
-def assert_same_tokens(model, lm, inputs, **settings):
-    torch.manual_seed(1)
-    expected = model.generate(**inputs, **settings)
-    torch.manual_seed(1)
-    assert lm.generate(**inputs, **settings).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("lengths", [(7,), (1,), (1, 1), (9, 1, 4), (3, 35, 17, 16)])
@@ -77,6 +70,9 @@ def test_greedy_tokens_are_pytorchs(exported, name, lengths):
     "settings",
     [
         {"do_sample": True, "top_k": 5, "num_return_sequences": 2},
+        {"do_sample": True, "top_p": 0.8, "temperature": 0.7, "repetition_penalty": 1.5},
+        {"min_new_tokens": 4, "suppress_tokens": list(range(3, 190)), "eos_token_id": [191, 195]},
+        {"no_repeat_ngram_size": 1},
         {"num_beams": 2},
         {"use_cache": False},
         {"cache_implementation": "static"},
@@ -84,6 +80,43 @@ def test_greedy_tokens_are_pytorchs(exported, name, lengths):
 )
 def test_other_searches(exported, settings):
     assert_same_tokens(*exported("llama"), prompts(5, 3), max_new_tokens=8, **settings)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="TF32 may tip a near tie")
+@pytest.mark.parametrize("name", CONFIGS)
+def test_padded_steps_give_the_same_after_every_length_of_prompt(exported, name):
+    (model, lm), draw = exported(name), random.Random(0)
+    for length in range(1, MAX_LENGTH):
+        others = [draw.randint(1, length) for _ in range(draw.randrange(MAX_BATCH))]
+        settings = {"max_new_tokens": min(draw.randint(1, 6), MAX_LENGTH - length)}
+        settings["num_beams"] = draw.randint(1, MAX_BATCH // (1 + len(others)))
+        with padding(lm):
+            assert_same_tokens(model, lm, prompts(length, *others), **settings)
+
+
+@pytest.mark.parametrize(("known", "added"), [(3, 2), (9, 5), (15, 20), (36, 8)])
+def test_a_cache_is_continued_by_a_padded_piece(exported, known, added):
+    (model, lm), ids = exported("llama"), prompts(known + added)["input_ids"]
+    with padding(lm), torch.no_grad():
+        logits = lm(ids[:, known:], past_key_values=lm(ids[:, :known]).past_key_values).logits
+        torch.testing.assert_close(logits, model(ids).logits[:, -1:], atol=2e-2, rtol=0)
+
+
+def test_a_step_is_given_only_the_window_that_its_tokens_need(exported):
+    lm = exported("llama")[1]
+    for new, window in ((4, 16), (20, MAX_LENGTH)):
+        lm.generate(**prompts(5), max_new_tokens=new, min_new_tokens=new)
+        assert lm._decoder._room.window == window
+
+
+def test_greedy_search_and_sampling_go_without_transformers_loop(exported):
+    lm, calls = exported("llama")[1], []
+    with lm.register_forward_hook(lambda *_: calls.append(None)):
+        lm.generate(**prompts(5), max_new_tokens=4)
+        lm.generate(**prompts(5), max_new_tokens=4, do_sample=True, top_p=0.9, temperature=0.5)
+        assert not calls
+        lm.generate(**prompts(5), max_new_tokens=4, no_repeat_ngram_size=2)
+    assert calls
 
 
 def test_right_padding_and_the_last_position(exported):
@@ -136,6 +169,7 @@ def test_a_returned_cache_continues_until_another_prompt_replaces_it(exported):
         ((2,), {"cache_implementation": "quantized"}, "cache_implementation"),
         ((2,), {"inputs_embeds": torch.zeros(1, 2, 64)}, "inputs_embeds"),
         ((2,), {"input_ids": torch.tensor([[3, 200]])}, "token id outside"),
+        ((2,), {"input_ids": torch.zeros(1, 0, dtype=torch.int64)}, "a token at least"),
         ((2,), {"input_ids": [[3, 4]]}, "return_tensors"),
         ((2,), {"past_key_values": transformers.DynamicCache()}, "cache"),
     ],
@@ -152,6 +186,13 @@ def test_weights_are_stored_once(exported):
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert len(list(lm.engine.path.glob("*.plan"))) == 1
     assert sum(file.stat().st_size for file in lm.engine.path.glob("model.onnx*")) < 1.6 * weights
+
+
+def test_every_room_has_a_plan_that_was_checked(exported):
+    lm = exported("llama")[1]
+    rooms = lm._decoder.rooms
+    assert list(plans.files_of(Manifest.read(lm.engine.path), rooms)) == rooms.all()
+    assert lm.report.passed("buckets" if HAS_GPU else "padding")
 
 
 def test_refused_exports():
@@ -182,5 +223,6 @@ def test_decode_is_a_cuda_graph(exported, name):
     torch.manual_seed(120)
     inputs = {key: value.to(DEVICE) for key, value in prompts(6, 2, 4).items()}
     assert_same_tokens(copy.deepcopy(model).to(DEVICE), lm, inputs, max_new_tokens=30)
-    call, _ = lm._decoder._steps[3]
-    assert call.graph is not None
+    calls = lm._decoder.calls
+    assert list(calls) == lm._decoder.rooms.all()
+    assert all(call.graph is not None for call in calls.values())

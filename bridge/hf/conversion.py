@@ -1,0 +1,179 @@
+"""What a model that generates goes through, with an encoder or without."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge import bundle, shapes
+from bridge.bundle.write import verifications, writing
+from bridge.errors import BridgeError, ExportError, UsageError
+from bridge.export import failures
+from bridge.export.scope import borrowed
+from bridge.hf import folder
+from bridge.hf.decoder import Decoder
+from bridge.hf.examples import Sources, Steps
+from bridge.hf.planning import Planning
+from bridge.hf.rooms import Room, Rooms
+from bridge.hf.step import Encoder
+from bridge.options import Options
+from bridge.pipeline import export_and_build
+from bridge.report.progress import Stages
+from bridge.runtime import Engine
+
+TYPICAL_PIECE = 16
+_CACHE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_UNSUPPORTED = "Models with recurrent layers, or with a cache of their own, are not supported."
+# Both sides are PyTorch, which rounds otherwise for one token than for many.
+_MOST_DIFFERENCE = {torch.float32: 0.02, torch.float16: 0.1, torch.bfloat16: 0.3}
+
+
+class Conversion:
+    """What both kinds of model go through."""
+
+    def __init__(
+        self, model: Any, precision: str | None, tokenizer: Any, output_dir: Any, options: Any
+    ) -> None:
+        if not isinstance(options, Options | None):
+            raise UsageError("options must be a bridge.Options, such as Options(verbose=True).")
+        if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+            raise UsageError(
+                f"tokenizer is a {type(tokenizer).__name__}, not a tokenizer or processor.",
+                "Pass what AutoTokenizer or AutoProcessor gives.",
+            )
+        if not isinstance(output_dir, str | os.PathLike | None):
+            raise UsageError(f"output_dir is {output_dir!r}; give a folder's path.")
+        self._model, self._precision, self._tokenizer = model, precision, tokenizer
+        self._options: Options = options or Options()
+        self._destination = None if output_dir is None else Path(output_dir).expanduser()
+        if self._destination is not None:
+            bundle.check_destination(self._destination)
+        self._encoder: Engine | None = None
+
+    def steps(self, sources: Sources | None, shortest: int) -> Steps:
+        model = self._model
+        dtype = _CACHE_TYPES.get(str(self._precision), model.dtype)
+        try:
+            steps = Steps(model, dtype, sources, shortest)
+            _check_step(model, steps)
+        except BridgeError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"{type(model).__name__} does not run with a key-value cache of fixed length.",
+                _UNSUPPORTED,
+                failures.example_error(error, model).places,
+            ) from error
+        return steps
+
+    def encoder(self, sources: Sources, steps: Steps, own: Rooms) -> Engine:
+        _require_room(steps.cross, own.batches[-1] * own.sources[-1] * len(steps.cross))
+        axes, profile = {0: "batch"}, {"batch": (1, 1, own.batches[-1])}
+        example, listed = {"batch": min(own.batches[-1], 2)}, {"batch": own.batches}
+        if not sources.shape:
+            axes[1], profile["source"] = "source", (1, own.sources[0], own.sources[-1])
+            example["source"], listed["source"] = min(own.sources[0], TYPICAL_PIECE), own.sources
+        options = self._options
+        self._encoder = export_and_build(
+            Encoder(self._model),
+            inputs := sources(**example),
+            dynamic_shapes=[axes] * len(inputs),
+            profiles=profile,
+            make_inputs=sources,
+            precision=self._precision,
+            options=replace(options, buckets=options.buckets is not False and listed),
+        )
+        return self._encoder
+
+    def decoder(self, steps: Steps, ranges: dict[str, shapes.Range]) -> Engine:
+        own = Rooms.of(ranges)
+        _require_room(steps.past, own.batches[-1] * own.windows[-1])
+        sizes = _checked_rooms(own)
+        rows, tokens = {0: "batch"}, {0: "batch", 1: "seq"}
+        axes: list[Any] = [tokens, tokens, {**rows, 1: "window"}, None, None]
+        axes.append([{**rows, 2: "window"}] * len(steps.past))
+        if steps.cross:
+            axes += [[{**rows, 2: "source"}] * len(steps.cross), {**rows, 1: "source"}]
+        return export_and_build(
+            steps.step,
+            steps(*sizes[0]),
+            dynamic_shapes=axes,
+            profiles=ranges,
+            make_inputs=steps,
+            precision=self._precision,
+            # The engine's own buckets and CUDA graphs would each hold a copy of the cache.
+            options=replace(
+                self._options,
+                max_cuda_graphs=0,
+                buckets=False,
+                check_sizes=self._options.check_sizes or [room.sizes for room in sizes],
+            ),
+        )
+
+    def finish(self, engine: Engine, steps: Steps) -> Decoder:
+        """Completes the decoder's bundle where it lies, and puts a copy in its place."""
+        own, report, options = engine.path, engine.report, self._options
+        assert own is not None
+        stages, decoder = Stages(verbose=options.verbose), Decoder(engine)
+        options = replace(options, device=engine.backend.device or options.device)
+        with stages("buckets", "building and checking the steps"):
+            manifest = Planning(engine, decoder, steps, options).add_to(bundle.Manifest.read(own))
+        report.model = type(self._model).__name__
+        report.seconds["buckets"] = report.seconds.get("buckets", 0.0) + stages.seconds["buckets"]
+        with stages("bundle", "writing the bundle"), writing(self._destination or own):
+            folder.write_configs(own, self._model, self._tokenizer)
+            if self._encoder is not None and self._encoder.path is not None:
+                bundle.publish(self._encoder.path, own / folder.ENCODER)
+                report.notes.append(f"This is the decoder. {folder.ENCODER}/ has its own report.")
+            bundle.seal(own, replace(manifest, verified=verifications(manifest, report)), report)
+            if self._destination is not None:
+                bundle.publish(own, self._destination)
+                engine.path = self._destination.absolute()
+        return decoder
+
+
+def _check_step(model: Any, steps: Steps) -> None:
+    """A model that keeps anything else between tokens, or counts them itself, would differ here."""
+    ids, last = steps.ids, steps.count - 1
+    arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if steps.sources is not None:
+        arguments = dict(zip((steps.sources.name, "attention_mask"), steps.source, strict=False))
+        arguments["decoder_input_ids"] = ids
+    elif "position_ids" in steps.step.parameter_names:
+        arguments["position_ids"] = torch.arange(steps.count, device=ids.device)[None]
+    with borrowed(steps.step):
+        expected = model(**arguments, use_cache=False, return_dict=True).logits[:, -1:].float()
+        actual = steps.step.read(*steps.in_order(ids[:, last:], last, steps.past))[0].float()
+    if (actual - expected).norm() > _MOST_DIFFERENCE.get(model.dtype, 0.02) * expected.norm():
+        raise ExportError(
+            f"{type(model).__name__} gives other logits with a key-value cache of fixed length.",
+            _UNSUPPORTED,
+        )
+
+
+def _checked_rooms(own: Rooms) -> list[Room]:
+    """The example first. Each size is at its largest alone: together they may take gigabytes."""
+    batch, piece = own.batches[-1], own.longest_piece
+    least = Room(1, 1, own.windows[0], own.sources[0])
+    odd = [min(steps[0] + 37, steps[-1]) for steps in (own.windows, own.sources)]
+    return [
+        least._replace(batch=min(batch, 2), seq=min(piece, TYPICAL_PIECE)),
+        least,
+        least._replace(batch=batch),
+        least._replace(seq=piece),
+        least._replace(window=own.windows[-1], source=own.sources[-1]),
+        Room(min(batch, 3), min(piece, 7), *odd),
+    ]
+
+
+def _require_room(parts: list[torch.Tensor], tokens: int) -> None:
+    if (size := tokens * max(part[0, :, 0].numel() for part in parts)) > shapes.LARGEST_SIZE:
+        raise UsageError(
+            f"The cache would need a tensor of {size} elements, "
+            f"which is past TensorRT's limit of {shapes.LARGEST_SIZE}.",
+            "Lower max_batch or the lengths.",
+        )

@@ -1,0 +1,115 @@
+"""Gives a decoder a plan of fixed shapes for each room, and checks them against PyTorch.
+
+The decoder is right without them. So if one fails a check they are all left out, with a note.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+import graph_fixes
+from bridge import bundle, shapes
+from bridge.builder.buckets import choice
+from bridge.builder.buckets.graph import bucket_graph
+from bridge.builder.buckets.job import BucketJob
+from bridge.bundle.integrity import checksums
+from bridge.errors import BundleError, RunError, summary
+from bridge.export.scope import borrowed
+from bridge.fix import target_for
+from bridge.hf.decoder import Decoder
+from bridge.hf.examples import Steps
+from bridge.hf.rooms import Room
+from bridge.options import Options, Tolerance
+from bridge.report import FAILED, Check
+from bridge.runtime import Engine, arrays, bucket_files
+from bridge.verify.cases import Case, judge, set_typical_magnitudes
+from bridge.verify.graph_runner import lacks_kernel
+from bridge.verify.padded_runs import NAN, on_onnxruntime
+from graph_fixes.padded.buckets import NotPaddedError
+
+_WITHOUT = "There are no plans of fixed shapes, so a step compiles when it first meets a size: "
+
+
+class Planning:
+    def __init__(self, engine: Engine, decoder: Decoder, steps: Steps, options: Options) -> None:
+        assert engine.path is not None
+        self._folder: Path = engine.path
+        self._engine, self._decoder, self._steps, self._options = engine, decoder, steps, options
+        self._graph = self._folder / bundle.GRAPH_FILE
+        self._target = target_for(engine.profiles, options)
+
+    def add_to(self, manifest: bundle.Manifest) -> bundle.Manifest:
+        """The plans go into the engine's folder and into the decoder."""
+        if self._options.buckets is False or not self._target.quirks.compiles_on_load:
+            return manifest
+        report, profiles = self._engine.report, self._engine.profiles
+        boxes = list(map(_box, self._decoder.rooms.all()))
+        if choice.affordable(graph_fixes.load(self._graph, trust_shapes=True)) < len(boxes):
+            report.notes.append(f"{_WITHOUT}each would hold a copy of the weights.")
+            return manifest
+        with BucketJob(self._graph, boxes, profiles, self._target, self._options) as job:
+            buckets = job.result(earlier_seconds=sum(report.seconds.values()))
+        report.notes += job.problems[:3]
+        if buckets is None:
+            return manifest
+        kernels = self._folder.glob(f"{bucket_files.FOLDER}/*.kernels")
+        trusted = checksums(self._folder, [f"{k.parent.name}/{k.name}" for k in kernels])
+        planned = replace(manifest, buckets=buckets, files={**manifest.files, **trusted})
+        if failure := self._failure(planned):
+            self._decoder.calls.clear()
+            shutil.rmtree(self._folder / bucket_files.FOLDER)
+            report.notes.append(_WITHOUT + failure)
+            return manifest
+        report.buckets = choice.Choice(boxes).records(buckets, profiles)
+        return planned
+
+    def _failure(self, manifest: bundle.Manifest) -> str:
+        try:
+            self._decoder.load_plans(manifest)
+            if not self._options.verify or manifest.tolerance is None:
+                return ""
+            check = self._check_plans if self._decoder.calls else self._check_graph
+            checks = list(check(manifest.tolerance))
+        except (BundleError, RunError, NotPaddedError, graph_fixes.PassError) as error:
+            return "" if isinstance(error, RunError) and lacks_kernel(error) else summary(error)
+        if failed := next((check for check in checks if check.status == FAILED), None):
+            return f"the check at {shapes.describe(failed.sizes)} failed. {failed.note}"
+        self._engine.report.checks += checks
+        return ""
+
+    def _check_plans(self, tolerance: Tolerance) -> Iterator[Check]:
+        """Each as it will be replayed. The inputs may be gigabytes, and stay off the host."""
+        for room in self._decoder.calls:
+            (inputs, case), views = self._case(room), self._decoder.buffers.views(room)
+            for own, tensor in zip(views.inputs, inputs, strict=True):
+                own.copy_(tensor)
+            self._decoder.launch(room)
+            yield judge("buckets", case, list(map(arrays.to_numpy, views.outputs)), tolerance).check
+
+    def _check_graph(self, tolerance: Tolerance) -> Iterator[Check]:
+        """With no GPU: the graph of one token in the longest window, on onnxruntime."""
+        rooms, engine = self._decoder.rooms, self._engine
+        room = Room(1, 1, rooms.windows[-1], rooms.sources[0])
+        inputs, case = self._case(room)
+        source = graph_fixes.load(self._graph, trust_shapes=True)
+        model, padding = bucket_graph(source, _box(room), self._target, self._options.skip_passes)
+        with on_onnxruntime(model, padding, engine.signature, engine.profiles) as with_fill:
+            outputs = with_fill(NAN)(list(map(arrays.to_numpy, inputs)))
+        yield judge("padding", case, outputs, tolerance).check
+
+    def _case(self, room: Room) -> tuple[list[Tensor], Case]:
+        arguments = self._steps(*room)
+        with borrowed(self._steps.step):
+            expected = self._steps.step(*arguments)
+        case = Case(room.sizes, [], {name: arrays.to_numpy(t) for name, t in expected.items()})
+        set_typical_magnitudes([case])
+        return [t for part in arguments for t in (part if isinstance(part, list) else [part])], case
+
+
+def _box(room: Room) -> choice.Box:
+    return {name: (size, size) for name, size in room.sizes.items()}
