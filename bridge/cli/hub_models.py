@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,65 @@ _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 
 def load(name: str) -> tuple[dict[str, Any], dict[str, Range]]:
     """Arguments of `export_and_build`, and the range of each size that no flag gives."""
+    config = _config(name)
+    import transformers
+
+    most = min(getattr(config, "max_position_embeddings", None) or _MOST_TOKENS, _MOST_TOKENS)
+    tokens = (1, min(_USUAL_TOKENS, most), most)
+    own = next((getattr(transformers, n, None) for n in config.architectures or ()), None)
+    try:
+        if file := _only_onnx(name):
+            return {"model": file}, {"batch_size": _BATCH, "sequence_length": tokens}
+        with quiet():
+            model = (own or transformers.AutoModel).from_pretrained(name, config=config)
+    except Exception as error:
+        raise BridgeError(f"{name} could not be loaded. {summary(error)}") from error
+    return _example_call(model.eval(), name, tokens)
+
+
+def for_generation(name: str, limits: dict[str, int]) -> Callable[..., Any]:
+    """`export_causal_lm` or `export_seq2seq`, with the model, its tokenizer and its limits."""
+    config = _config(name)
+    import transformers
+
+    import bridge.hf
+
+    is_pair = config.is_encoder_decoder
+    if not is_pair and "max_source_length" in limits:
+        raise UsageError(f"{name} has no encoder, so --max-source-length does not apply.")
+    if not is_pair:
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+        limits = {"max_length": positions, **limits} if 0 < positions < _MOST_TOKENS else limits
+    classes = (getattr(transformers, n, None) for n in config.architectures or ())
+    general = transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
+    own = next((kind for kind in classes if kind and kind.can_generate()), None)
+    if own is None and config.architectures:
+        raise UsageError(
+            f"{name} is a {config.architectures[0]}, which does not generate.",
+            "Build it without --generate and its limits.",
+        )
+    try:
+        with quiet():
+            model = (own or general).from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise BridgeError(f"{name} could not be loaded. {summary(error)}") from error
+    export: Any = bridge.hf.export_seq2seq if is_pair else bridge.hf.export_causal_lm
+    return functools.partial(export, model, tokenizer=_processor(name), **limits)
+
+
+def _processor(name: str) -> Any:
+    """The processor, or the tokenizer where that is all there is. A folder may have neither."""
+    import transformers
+
+    try:
+        with quiet():
+            return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        print(f"onnx-bridge: the bundle gets no tokenizer. {summary(error, 200)}", file=sys.stderr)
+        return None
+
+
+def _config(name: str) -> Any:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError(
             f"{name} is not a model file, and Hugging Face models need: pip install transformers"
@@ -33,17 +95,7 @@ def load(name: str) -> tuple[dict[str, Any], dict[str, Range]]:
     except Exception as error:
         what = "neither a file nor a Hugging Face model that can be loaded"
         raise UsageError(f"{name} is {what}. {summary(error, 200)}") from error
-    most = min(getattr(config, "max_position_embeddings", None) or _MOST_TOKENS, _MOST_TOKENS)
-    tokens = (1, min(_USUAL_TOKENS, most), most)
-    own = next((getattr(transformers, n, None) for n in config.architectures or ()), None)
-    try:
-        if file := _only_onnx(name):
-            return {"model": file}, {"batch_size": _BATCH, "sequence_length": tokens}
-        with quiet():
-            model = (own or transformers.AutoModel).from_pretrained(name, config=config)
-    except Exception as error:
-        raise BridgeError(f"{name} could not be loaded. {summary(error)}") from error
-    return _example_call(model.eval(), name, tokens)
+    return config
 
 
 def _only_onnx(name: str) -> Path | None:

@@ -33,7 +33,7 @@ def conversion(
     defaults: dict[str, Range] = {}
     if function := _FUNCTION.fullmatch(name):
         settings = _torch_models().from_function(*function.groups())
-    elif _is_hugging_face(name, path):
+    elif is_hugging_face(name, path):
         from bridge.cli import hub_models
 
         settings, defaults = hub_models.load(str(path) if path.is_dir() else name)
@@ -74,7 +74,7 @@ def _torch_models() -> ModuleType:
     return torch_models
 
 
-def _is_hugging_face(name: str, path: Path) -> bool:
+def is_hugging_face(name: str, path: Path) -> bool:
     if path.exists():
         return (path / "config.json").is_file()
     # A mistyped path should not be sent to the hub.
