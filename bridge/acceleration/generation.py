@@ -20,6 +20,7 @@ from bridge.torch_backend.settings import Settings
 _ROWS, _LENGTH = 8, 512
 # What transformers makes where nothing says how many.
 _NEW_TOKENS = 20
+_ARGUMENTS = {"batch": "max_batch", "seq": "max_length", "source": "max_source_length"}
 _NEEDS_LAYERS = ("output_attentions", "output_hidden_states", "past_key_values", "cache")
 _NOT_COMPARED = (
     "Its logits were compared, but not its text: with sampling or in half precision, "
@@ -45,9 +46,14 @@ class Request:
         return next((value for value in values if value is not None), None)
 
     def sizes(self) -> Sizes:
-        length, new = self.prompt.shape[1], self.setting("max_new_tokens")
+        sizes, length = {"batch": len(self.prompt) * self.copies}, self.prompt.shape[1]
+        if self._model.config.is_encoder_decoder:
+            sizes |= {"source": length} if _reads_text(self._model) else {}
+            own = self._kwargs.get("decoder_input_ids")
+            length = own.shape[-1] if isinstance(own, torch.Tensor) else 1
+        new = self.setting("max_new_tokens")
         total = length + new if new else self.setting("max_length") or length + _NEW_TOKENS
-        return {"batch": len(self.prompt) * self.copies, "seq": total}
+        return {**sizes, "seq": total}
 
 
 class GenerationVariant:
@@ -55,6 +61,9 @@ class GenerationVariant:
         self._lm, self._model = lm, model
         self.engines = {"": lm.engine}
         self.limits = {"batch": lm.max_batch, "seq": lm.max_length}
+        if model.config.is_encoder_decoder:
+            self.engines = {"decoder": lm.engine, "encoder": lm.encoder.engine}
+            self.limits |= {"source": lm.max_source_length} if _reads_text(model) else {}
         # While the application's result is checked.
         self.is_on_trial = False
         self.note = ""
@@ -87,10 +96,14 @@ class GenerationVariant:
         sizes, rows = request.sizes(), self._lm.max_batch // request.copies
         over = {name: (1, size, size) for name, size in sizes.items() if size > self.limits[name]}
         if over and not (set(over) == {"batch"} and rows and _can_split(request, args, kwargs)):
-            is_possible = sizes["seq"] <= (_positions(self._model) or sizes["seq"])
+            is_possible = all(
+                n <= (_positions(self._model, name) or n) for name, n in sizes.items()
+            )
             raise OutOfRange(
                 f"generate() needs more room than its engine has: {self.describe()}.",
-                f"profiles={over} would cover that." if is_possible else "Lower max_new_tokens.",
+                f"profiles={over} would cover that."
+                if is_possible
+                else "The model has no room either.",
             )
         self._lm.generation_config = self._model.generation_config
         if not over:
@@ -127,12 +140,12 @@ class GenerationJob:
         self._settings = settings
         if "generate" in vars(model) or not model.generate.__module__.startswith("transformers."):
             raise ExportError("Its generate() is its own, and not transformers'.")
-        if model.config.is_encoder_decoder:
-            raise ExportError("Only a decoder-only model gets an engine for generate().")
         seen = [Request(self._model, call.args, call.kwargs).sizes() for call in form.examples]
         most = {name: max(sizes[name] for sizes in seen) for name in seen[0]}
         room = {name: max(2 * size, _LENGTH) for name, size in most.items()}
-        self._limits = {name: min(n, _positions(self._model) or n) for name, n in room.items()}
+        self._limits = {
+            name: min(n, _positions(self._model, name) or n) for name, n in room.items()
+        }
         self._limits["batch"] = max(most["batch"], _ROWS)
         self._limits |= {n: span[2] for own in given for n, span in own.items() if n in most}
 
@@ -144,16 +157,18 @@ class GenerationJob:
 
         options = self._settings.options
         device = self._model.device.index or 0 if options.device is None else options.device
-        lm = hf.load_causal_lm(folder, options.backend, device=device)
+        load = hf.load_seq2seq if self._model.config.is_encoder_decoder else hf.load_causal_lm
+        lm = load(folder, options.backend, device=device)
         return GenerationVariant(lm, self._model)
 
     def build(self, folder: Path | None) -> tuple[GenerationVariant, dict[str, Any]]:
         from bridge import hf
 
-        lm = hf.export_causal_lm(
+        is_pair = self._model.config.is_encoder_decoder
+        export: Any = hf.export_seq2seq if is_pair else hf.export_causal_lm
+        lm = export(
             self._model,
-            max_batch=self._limits["batch"],
-            max_length=self._limits["seq"],
+            **{_ARGUMENTS[name]: most for name, most in self._limits.items()},
             precision=self._settings.precision,
             output_dir=folder,
             options=self._settings.options,
@@ -173,10 +188,18 @@ class GenerationJob:
             variant(*self.copied(call))
 
 
-def _positions(model: Any) -> int | None:
-    config = model.config.get_text_config(decoder=True)
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+def _reads_text(model: Any) -> bool:
+    return model.main_input_name == "input_ids"
+
+
+def _positions(model: Any, size: str) -> int | None:
+    from bridge.hf.limits import positions
+
+    if size == "batch":
+        return None
+    if not model.config.is_encoder_decoder:
+        return positions(model.config.get_text_config(decoder=True))
+    return positions((model.get_encoder() if size == "source" else model.get_decoder()).config)
 
 
 def _can_split(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

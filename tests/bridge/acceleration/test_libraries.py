@@ -12,7 +12,8 @@ import transformers
 import applications
 import bridge
 from bridge import pipeline
-from models import BACKEND, DEVICE, HAS_GPU
+from generating import make_seq2seq, sources
+from models import BACKEND, DEVICE, HAS_GPU, moved
 
 pytestmark = pytest.mark.filterwarnings("error::bridge.FallbackWarning")
 
@@ -117,3 +118,19 @@ def test_generate_gets_the_generation_engine():
 
     assert "but not its text" in str(fast.report)
     assert torch.equal(*before_and_after(fast, lambda: model.generate(prompts, max_new_tokens=6)))
+
+
+def test_an_encoder_decoder_gets_both_of_its_engines():
+    model = make_seq2seq("t5").to(DEVICE)
+    short, many = (moved(sources("t5", *lengths)) for lengths in ([4], range(1, 12)))
+    fast = bridge.accelerate(
+        model, lambda: model.generate(**short, max_new_tokens=3), options=OPTIONS
+    )
+
+    assert set(fast.engines) == {"encoder", "decoder"}
+    found = model.generate(**many, max_new_tokens=6)
+    assert fast.calls == {"engine": 1, "pytorch": 0}
+    with pytest.warns(bridge.FallbackWarning, match="'source'"):
+        model.generate(**moved(sources("t5", 513)), max_new_tokens=2)
+    fast.restore()
+    assert torch.equal(found, model.generate(**many, max_new_tokens=6))
