@@ -1,75 +1,140 @@
-"""Tokens a second of greedy generate(): GPT-2 at full size, random weights, float16, batch 1."""
+"""Greedy generate() in float16, beside eager and transformers' compiled static cache.
+
+Each contender has a process of its own, with empty caches. It is ready when its first call has
+answered. Host memory is the peak resident set of that process and its children, summed. GPU memory
+is what the device has lost since before the model was made, so it needs the GPU alone.
+"""
 
 from __future__ import annotations
 
+import argparse
+import fcntl
+import itertools
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
+import psutil
+from large_model import resident
 
-import bridge.hf
-
-PROMPT_TOKENS, NEW_TOKENS, MAX_LENGTH = 32, 128, 512
-RUNS = 5
-
-
-def _engine(model: Any) -> Callable[..., Any]:
-    return bridge.hf.export_causal_lm(model, max_length=MAX_LENGTH, precision="fp16").generate
-
-
-CONTENDERS: dict[str, Callable[[Any], Callable[..., Any]]] = {
-    "eager": lambda model: model.generate,
-    # With a static cache, generate() compiles the decode step by itself, with CUDA graphs.
-    "static cache + torch.compile": lambda model: partial(
-        model.generate, cache_implementation="static"
-    ),
-    "onnx-bridge": _engine,
+MODELS = ("gpt2", "llama", "llama_512", "t5_base", "whisper_small")
+CONTENDERS = ("eager", "compiled", "onnx-bridge")
+# Eager calls take seconds.
+RUNS = {"eager": 1, "compiled": 3, "onnx-bridge": 5}
+_COLUMNS = {
+    "model": "{}",
+    "contender": "{}",
+    "batch": "{}",
+    "tokens a second": "{:.0f}",
+    "of the bandwidth": "{:.0%}",
+    "first token": "{:.1f} ms",
+    "after 1024": "{:.1f} ms",
+    "ready": "{:.0f} s",
+    "GPU": "{:.1f} GB",
+    "host": "{:.1f} GB",
 }
+_SAMPLE_SECONDS = 0.1
 
 
-def warm(name: str) -> Callable[[], Any]:
-    transformers.logging.set_verbosity_error()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).half().eval()
-        ids = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
-    generate = partial(
-        CONTENDERS[name](model),
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=NEW_TOKENS,
-        min_new_tokens=NEW_TOKENS,
-        pad_token_id=model.config.eos_token_id,
-    )
-    for _ in range(2):
-        assert generate().shape == (1, PROMPT_TOKENS + NEW_TOKENS)
-    return generate
+def measure(name: str, contender: str, batches: Sequence[int], turn: Path) -> Iterator[Any]:
+    import generation_models as suite
+    import torch
+
+    free, _ = torch.cuda.mem_get_info()
+    model = suite.make(name)
+
+    def seconds(call: Callable[..., Any], *size: int, runs: int = RUNS[contender]) -> float:
+        request, times = suite.request(model, *size), []
+        for _ in range(runs):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            call(**request)
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    start = time.perf_counter()
+    generate = suite.CONTENDERS[contender](model, name)
+    seconds(generate, batches[0], suite.NEW_TOKENS, runs=1)
+    ready = time.perf_counter() - start
+    for batch in batches:
+        seconds(generate, batch, suite.NEW_TOKENS, runs=1)
+        row = {"model": name, "contender": contender, "batch": batch, "ready": ready}
+        with turn.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            steps = suite.NEW_TOKENS / seconds(generate, batch, suite.NEW_TOKENS)
+            row["first token"] = 1e3 * seconds(generate, batch, 1, runs=5)
+            if name == "llama":
+                row["after 1024"] = 1e3 * seconds(generate, batch, 1, suite.LONG_PROMPT, runs=5)
+        row["tokens a second"] = batch * steps
+        row["of the bandwidth"] = steps * suite.step_bytes(model) / bandwidth()
+        yield row | {"GPU": (free - torch.cuda.mem_get_info()[0]) / 1e9}
 
 
-def tokens_a_second(generate: Callable[[], Any]) -> float:
-    seconds = []
-    for _ in range(RUNS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        generate()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return NEW_TOKENS / statistics.median(seconds)
+def bandwidth() -> float:
+    """Bytes a second, from the memory's clock and width."""
+    from cuda.bindings import driver
+
+    kinds, (_, gpu) = driver.CUdevice_attribute, driver.cuDeviceGet(0)
+    _, kilohertz = driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, gpu)
+    _, bits = driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, gpu)
+    return 2e3 * kilohertz * bits / 8
+
+
+def in_own_process(job: tuple[str, str, Sequence[int]], folder: Path) -> list[dict[str, Any]]:
+    own = Path(tempfile.mkdtemp(dir=folder))
+    caches = ("ONNX_BRIDGE_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    environment = os.environ | {name: str(own / name) for name in caches}
+    command = [sys.executable, __file__, "--measure", json.dumps([*job, str(own)])]
+    child, peak = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL), 0
+    while child.poll() is None:
+        peak = max(peak, sum(resident(child)))
+        time.sleep(_SAMPLE_SECONDS)
+    if child.returncode:
+        return [{"model": job[0], "contender": f"{job[1]} failed"}]
+    return [row | {"host": peak / 1e9} for row in json.loads((own / "rows.json").read_bytes())]
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("The generation benchmark needs an NVIDIA GPU and a CUDA build of torch.")
-    rates = {name: tokens_a_second(warm(name)) for name in CONTENDERS}
-    print(f"{__doc__} {torch.cuda.get_device_name()}.")
-    print(f"{NEW_TOKENS} new tokens after {PROMPT_TOKENS}; the median of {RUNS} calls.\n")
-    print("| generate() | tokens/s | against eager |\n| --- | --- | --- |")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.0f} | {rate / rates['eager']:.1f}x |", flush=True)
+    parser = argparse.ArgumentParser(prog="scripts/benchmark generation", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--together", action="store_true", help="get all ready side by side")
+    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        *job, own = arguments.measure
+        rows = list(measure(job[0], job[1], job[2], Path(own).parent / "turn"))
+        Path(own, "rows.json").write_text(json.dumps(rows))
+        return
+    from bridge.runtime import cuda
+
+    if not cuda.device_count():
+        sys.exit("This benchmark needs an NVIDIA GPU.")
+    jobs = [
+        (name, contender, batches)
+        for name, contender in itertools.product(arguments.models, arguments.contenders)
+        if name != "llama_512" or contender == "onnx-bridge"
+        # transformers compiles again for each batch size.
+        for batches in ([[1], [8]] if contender == "compiled" else [[1, 8]])
+    ]
+    print(f"{cuda.describe(0)}\n\n| {' | '.join(_COLUMNS)} |\n|{' --- |' * len(_COLUMNS)}")
+    workers = len(jobs) if arguments.together else 1
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
+        for done in as_completed([pool.submit(in_own_process, job, Path(folder)) for job in jobs]):
+            for row in done.result():
+                cells = (
+                    form.format(row[key]) if key in row else "" for key, form in _COLUMNS.items()
+                )
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
