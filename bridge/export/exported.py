@@ -66,3 +66,5 @@ class Exported:
     initial_state: dict[str, np.ndarray] = field(default_factory=dict)
     # For a model with state: its own results for calls in a row, as far as it runs.
     stream: Callable[[Sequence[Sequence[np.ndarray]]], list[list[np.ndarray]]] | None = None
+    # The names of the modules that transformers would not load in float16.
+    wide_modules: frozenset[str] = frozenset()

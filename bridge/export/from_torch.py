@@ -108,7 +108,13 @@ def _exported(source: Source, request: Request) -> Exported:
         _notes(whole, signature),
         dict(source.initial),
         reference.stream if signature.states else None,
+        _wide_modules(module),
     )
+
+
+def _wide_modules(model: torch.nn.Module) -> frozenset[str]:
+    lists = (getattr(part, "_keep_in_fp32_modules", None) or () for part in model.modules())
+    return frozenset(name for names in lists for name in names)
 
 
 def _require_right_decompositions(

@@ -61,7 +61,8 @@ def _mended(
     """Ranges on the example mostly suffice. Where they do not, search, and build again."""
     model, kept = attempts.fixed.model, Kept()
     if precision in precisions.HALF:
-        kept = running_sums(model, attempts.fixed.signature) | precisions.hazards(model, precision)
+        kept = running_sums(model, attempts.fixed.signature)
+        kept |= precisions.hazards(model, precision, attempts.exported.wide_modules)
     searches = _MOST_SEARCHES if may_search and precision in precisions.HALF else 0
     while True:
         try:

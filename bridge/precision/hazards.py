@@ -1,8 +1,8 @@
-"""Nodes that half precision is known to harm, whatever the example: masks, and norms by hand."""
+"""Nodes that half precision is known to harm, whatever the example, such as masks and norms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -22,8 +22,14 @@ _AFTER_EPSILON = frozenset({"Clip", "Expand", "Pow", "Reciprocal", "Sqrt"})
 _SUMS = frozenset({"ReduceMean", "ReduceSum"})
 
 
-def hazards(model: Model, precision: str) -> Kept:
+def hazards(model: Model, precision: str, wide_modules: Collection[str] = ()) -> Kept:
+    """`wide_modules` are the names of those that the model keeps out of float16."""
     kept = _named(geometry(model), "it computes boxes, or places between pixels")
+    if precision == "fp16" and wide_modules:
+        inside = [node for node in model.nodes() if _is_inside(model, node, wide_modules)]
+        # Their results are added to the residual stream, which must then hold them.
+        chain = _downstream(inside, lambda n: n.op == "Add" or n.op in _MOVES)
+        kept.update(_named(chain, "the model keeps it, or a term of it, in float32"))
     for node in model.nodes():
         square = query.producer(node.inputs[0], "Pow", "Mul") if node.op in _SUMS else None
         if square and (square.op == "Pow" or square.inputs[0] is square.inputs[1]):
@@ -38,6 +44,12 @@ def hazards(model: Model, precision: str) -> Kept:
                 chain = _downstream([node], lambda n: n.op in _CARRIES_MASK)
                 kept.update(_named(chain, f"a mask of {value:.3g} does not fit in float16"))
     return kept
+
+
+def _is_inside(model: Model, node: gs.Node, modules: Collection[str]) -> bool:
+    origin = model.origins.get(node.name)
+    is_named = origin is not None and any(f".{name}." in f".{origin.module}." for name in modules)
+    return is_named and any(tensor.dtype in query.FLOAT_TYPES for tensor in node.outputs)
 
 
 def _numbers(node: gs.Node) -> Iterator[float]:

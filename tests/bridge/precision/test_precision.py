@@ -4,10 +4,12 @@ import torch
 from torch import nn
 
 import bridge
+import graph_fixes
 from bridge import precision
 from bridge.export import Request, export
 from bridge.report import Report
 from bridge.verify import Verifier
+from bridge.verify.graph_runner import running
 from graph_fixes import Target
 from models import HAS_GPU, Lambda, assert_matches, convert
 
@@ -48,6 +50,31 @@ def test_just_the_nodes_that_need_it_stay_in_float32():
         assert text in kept_text(engine)
     # The example masked nothing; a row that is masked whole must still be right.
     assert_matches(engine, model, x, torch.tensor([[1.0] * 3 + [0] * 3, [0] * 6]), tolerance=3e-2)
+
+
+def test_a_module_that_the_model_keeps_in_float32_may_exceed_a_tame_example():
+    class Stream(nn.Module):
+        _keep_in_fp32_modules = ["wo"]
+
+        def __init__(self):
+            super().__init__()
+            self.wi, self.wo, self.last = nn.Linear(8, 16), nn.Linear(16, 8), nn.Linear(8, 4)
+            self.wo.weight.data *= 1000
+
+        def forward(self, x):
+            x = x + self.wo(self.wi(x).relu())
+            x = x + x.tanh()
+            return self.last(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)))
+
+    model, x = Stream(), torch.randn(4, 8)
+    engine = convert(model, (x,), precision="fp16")
+    half, full = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    assert weight_types(engine) == {(16, 8): half, (8, 16): full, (4, 8): half}
+    large, graph = 1000 * x, graph_fixes.load(engine.path / "model.onnx")
+    assert model.wo(model.wi(large).relu()).abs().max() > 65504
+    with running(graph, engine.signature, engine.profiles) as run:
+        actual = torch.from_numpy(run([large.numpy()])[0])
+    torch.testing.assert_close(actual, model(large).detach(), atol=1e-2, rtol=0)
 
 
 def test_a_plain_conversion_that_overflows_is_caught_without_a_gpu():
