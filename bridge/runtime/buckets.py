@@ -56,13 +56,18 @@ def true_values(dims: Sequence[formulas.Formula], sizes: Sizes) -> Shape:
     )
 
 
-def uploaded(folder: Path, weight: StoredWeight, gpu: cuda.Device) -> cuda.Buffer:
-    # As plain integers, which NumPy transposes fastest.
+def laid_out(folder: Path, weight: StoredWeight) -> np.ndarray:
+    """As plain integers, which NumPy transposes fastest."""
     bits = f"u{arrays.numpy_dtype(weight.dtype).itemsize}"
     stored = np.memmap(folder / weight.file, bits, "r", weight.offset, weight.shape)
     ordered = stored.transpose(weight.order)
     values = np.zeros((*ordered.shape[:-1], ordered.shape[-1] + weight.spare), bits)
     copy_into(values[..., : ordered.shape[-1]], ordered)
+    return values
+
+
+def uploaded(folder: Path, weight: StoredWeight, gpu: cuda.Device) -> cuda.Buffer:
+    values = laid_out(folder, weight)
     buffer = cuda.Buffer(gpu, values.nbytes)
     cuda.check(driver.cuMemcpyHtoD(buffer.pointer, values.ctypes.data, values.nbytes))
     # The copy may still be under way, and our streams do not wait for the default one.

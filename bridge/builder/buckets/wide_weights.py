@@ -1,7 +1,7 @@
-"""Shapes the products of very large weight inputs so that TensorRT reads those where they lie.
+"""Shapes the products of weight inputs so that TensorRT reads those where they lie.
 
 It copies such an input on every call if its width is not aligned, as a vocabulary's seldom is, or
-if the product has a single row. For GPT-2's head that is 77 MB.
+if the product has a single row. For GPT-2's head that is 77 MB, and for one token every weight.
 """
 
 from __future__ import annotations
@@ -62,15 +62,25 @@ def _forms(weight: gs.Tensor) -> list[gs.Tensor]:
 
 
 def _suits(weight: gs.Tensor) -> bool:
-    """Whether it is a very large matrix that only rows are multiplied by."""
-    if len(weight.shape) != 2 or math.prod(weight.shape) < _VERY_LARGE:
+    """Whether it is a matrix that only rows are multiplied by, and worth the kernels."""
+    if len(weight.shape) != 2:
         return False
+    is_very_large = math.prod(weight.shape) >= _VERY_LARGE
     return all(
         (node.op == "Cast" and form is weight and node.outputs[0].outputs)
-        or (_multiplies_rows(node) and [t is form for t in node.inputs[:2]] == [False, True])
+        or (
+            _multiplies_rows(node)
+            and [t is form for t in node.inputs[:2]] == [False, True]
+            and (is_very_large or _is_one_token(node.inputs[0]))
+        )
         for form in _forms(weight)
         for node in form.outputs
     )
+
+
+def _is_one_token(rows: gs.Tensor) -> bool:
+    """In a decoder's step, what is added here fuses with the kernels between the products."""
+    return len(rows.shape) == 3 and math.prod(rows.shape[:-1]) == 1
 
 
 def _multiplies_rows(node: gs.Node) -> bool:
