@@ -9,6 +9,8 @@ import transformers as hf
 
 import bridge
 import bridge.hf
+import graph_fixes
+from bridge.verify.graph_runner import running
 from generating import assert_same_tokens
 from models import BACKEND, HAS_GPU
 from samples import SAMPLE_RATE, TEXTS, speech
@@ -23,16 +25,25 @@ STORY = (
 
 
 @contextlib.contextmanager
-def served(model, name, *, verify=True, **settings):
+def served(model, name, *, verify=True, processors=hf.AutoProcessor, **settings):
     """The model and its processor, both from the bundle alone."""
     kind = "seq2seq" if model.config.is_encoder_decoder else "causal_lm"
-    processor = hf.AutoProcessor.from_pretrained(name)
+    processor = processors.from_pretrained(name)
     # Without a GPU, plans of fixed shapes only take time.
     options = bridge.Options(cache=False, verify=verify, buckets=None if HAS_GPU else False)
     with tempfile.TemporaryDirectory() as folder:
         export = getattr(bridge.hf, f"export_{kind}")
         export(model, tokenizer=processor, output_dir=folder, options=options, **settings).close()
-        with contextlib.closing(getattr(bridge.hf, f"load_{kind}")(folder, BACKEND)) as lm:
+        with contextlib.ExitStack() as stack:
+            lm = getattr(bridge.hf, f"load_{kind}")(folder, BACKEND)
+            stack.callback(lm.close)
+            if settings.get("precision") and not HAS_GPU:
+                # onnxruntime itself would compute in float32, and hide an overflow.
+                for engine in (lm.engine, lm.encoder.engine):
+                    graph = graph_fixes.load(engine.path / "model.onnx")
+                    engine.run = stack.enter_context(
+                        running(graph, engine.signature, engine.profiles)
+                    )
             yield lm, hf.AutoProcessor.from_pretrained(folder)
 
 
@@ -96,6 +107,7 @@ def reading(name):
     for text in ("TOTAL 12.50 EUR", "Platform 7, gate B"):
         lines.append(Image.new("RGB", (340, 56), "white"))
         ImageDraw.Draw(lines[-1]).text((8, 8), text, "black", font_size=34)
-    with served(model, name, max_batch=2, max_length=32) as (lm, processor):
+    settings = {"max_batch": 2, "max_length": 32, "processors": hf.TrOCRProcessor}
+    with served(model, name, **settings) as (lm, processor):
         assert_same_tokens(model, lm, processor(lines, return_tensors="pt"), max_new_tokens=20)
     return "the same tokens for two printed lines"

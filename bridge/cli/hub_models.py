@@ -67,16 +67,22 @@ def for_generation(name: str, limits: dict[str, int]) -> Callable[..., Any]:
     except Exception as error:
         raise BridgeError(f"{name} could not be loaded. {summary(error)}") from error
     export: Any = bridge.hf.export_seq2seq if is_pair else bridge.hf.export_causal_lm
-    return functools.partial(export, model, tokenizer=_processor(name), **limits)
+    return functools.partial(
+        export, model, tokenizer=_processor(name, model.main_input_name), **limits
+    )
 
 
-def _processor(name: str) -> Any:
+def _processor(name: str, source: str) -> Any:
     """The processor, or the tokenizer where that is all there is. A folder may have neither."""
     import transformers
 
     try:
         with quiet():
-            return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+            found = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+            if source == "pixel_values" and not hasattr(found, "image_processor"):
+                # Older models name no processor. This one is a tokenizer and an image processor.
+                return transformers.TrOCRProcessor.from_pretrained(name, trust_remote_code=False)
+        return found
     except Exception as error:
         print(f"onnx-bridge: the bundle gets no tokenizer. {summary(error, 200)}", file=sys.stderr)
         return None

@@ -100,7 +100,8 @@ class Conversion:
             axes += [[{**rows, 2: "source"}] * len(steps.cross), {**rows, 1: "source"}]
         return export_and_build(
             steps.step,
-            steps(*sizes[0]),
+            # Ranges are measured on it, and a sequence's first token reaches the largest values.
+            steps(*sizes[0], is_first=True),
             dynamic_shapes=axes,
             profiles=ranges,
             make_inputs=steps,

@@ -22,6 +22,13 @@ def token_ids(embedding: Any, batch: int, count: int, seed: int = 0) -> Tensor:
     return torch.randint(weight.shape[0], (batch, count), generator=random).to(weight.device)
 
 
+def _special(model: Any, embedding: Any, *names: str) -> int:
+    """The first of these tokens that the model has. They reach far larger values than others."""
+    found = (getattr(model.generation_config, f"{name}_token_id", None) for name in names)
+    ids = (n for each in found if each is not None for n in torch.tensor(each).flatten().tolist())
+    return next((n for n in ids if 0 <= n < embedding.weight.shape[0]), 0)
+
+
 class Sources:
     """The encoder's inputs: text of any length, or audio or an image of the model's one size."""
 
@@ -48,7 +55,9 @@ class Sources:
             return (values.to(model.device, model.dtype),)
         lengths = (source - torch.arange(batch)[:, None] % 3).clamp(min=1)
         mask = (torch.arange(source) < lengths).long().to(model.device)
-        return token_ids(self._encoder.get_input_embeddings(), batch, source), mask
+        embedding = self._encoder.get_input_embeddings()
+        ids, end = token_ids(embedding, batch, source), _special(model, embedding, "eos")
+        return ids.scatter(1, lengths.to(ids.device) - 1, end), mask
 
 
 class Steps:
@@ -71,7 +80,9 @@ class Steps:
         self.step = Step(model, width)
         decoder = model.get_decoder() if sources else model
         self._embedding = decoder.get_input_embeddings()
+        self._first = _special(model, self._embedding, "decoder_start", "bos")
         self.ids = token_ids(self._embedding, 1, self.count)
+        self.ids[0, 0] = self._first
         with borrowed(self.step):
             self.past = self.step.read(*self.in_order(self.ids, 0, []))[1]
 
@@ -83,9 +94,12 @@ class Steps:
         mask = ids.new_ones(1, self.count)
         return ids, positions, mask, *start_and_last, past, self.cross, source_mask
 
-    def __call__(self, batch: int, seq: int, window: int, source: int = 0) -> tuple[Any, ...]:
+    def __call__(
+        self, batch: int, seq: int, window: int, source: int = 0, *, is_first: bool = False
+    ) -> tuple[Any, ...]:
         """Left-padded rows: at the window's end, or for an odd batch's piece at its start."""
-        start = 0 if seq > 1 and batch % 2 and window < 4 * seq else window - seq
+        is_first = is_first or (seq > 1 and batch % 2 == 1 and window < 4 * seq)
+        start = 0 if is_first else window - seq
         places, rows = torch.arange(window), torch.arange(batch)[:, None]
         is_seen = (places >= start) | ((places + rows) % max(start // _PAST_TOKENS, 1) == 0)
         padding = (rows % 3).clamp(max=start + seq - 1)
@@ -93,6 +107,8 @@ class Steps:
         positions = (places - padding).clamp(min=0)[:, start : start + seq].contiguous()
         last = seq - 1 if seq < 4 else seq - 1 - (batch + window) % 2
         ids = token_ids(self._embedding, batch, seq, seed=1)
+        if is_first:
+            ids[0, 0] = self._first
         own = positions, mask, torch.tensor([start]), torch.tensor([last])
         inputs = ids, *(t.to(ids.device) for t in own), self._tiled(self.past, batch, window)
         if not source:
