@@ -21,6 +21,7 @@ class Fault(enum.StrEnum):
     DOUBLING_PRODUCTS = enum.auto()
     DOUBLING_SHIFTS = enum.auto()
     ATTENTION_BESIDE_LOOP = enum.auto()
+    LONE_QUERY = enum.auto()
     UNFUSED_POINTWISE = enum.auto()
     DROPPED_UPDATES = enum.auto()
     CONFUSED_SUBTRACTION = enum.auto()
@@ -70,7 +71,7 @@ _RTX_1_5 = Quirks(
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
-_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE})
+_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.LONE_QUERY})
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
 # parser, which it shares with TensorRT-RTX, and those that guard against overflow.
 CLASSIC = Quirks(

@@ -163,6 +163,12 @@ def attention_beside_loop():
     return plan_bytes(parse(text, 23, w=normal(1, 32, 8).astype("f2")), n=(1, 8, 64)) is None
 
 
+def lone_query():
+    text = """g (float16[1, 4, 1, 64] q, float16[1, 4, 600, 64] k, bool[1, 1, 1, 600] mask)
+              => (float16[1, 4, 1, 64] y) { y = Attention(q, k, k, mask) }"""
+    return plan_bytes(parse(text, 23)) is None
+
+
 def unfused_pointwise():
     def layers(dilation):
         text = f"""g (float16[n, 1024, 14, 14] x) => (float16[n, 256, 14, 14] y) {{

@@ -27,6 +27,7 @@ from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
 from graph_fixes.passes.workarounds.rounded_operands import rounded_operands
+from graph_fixes.passes.workarounds.second_query import second_query
 from graph_fixes.passes.workarounds.shifted_chains import shifted_chains
 from graph_fixes.passes.workarounds.short_chains import short_chains
 from graph_fixes.passes.workarounds.small_products import small_products
@@ -57,6 +58,7 @@ ENGINE_PASSES = (
     nested_sums,
     lost_slice,
     one_query,
+    second_query,
     open_attention,
     pointwise_convolutions,
     uniform_bias,

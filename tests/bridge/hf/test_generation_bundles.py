@@ -63,7 +63,9 @@ def test_a_long_float16_window_builds_and_tied_weights_are_stored_once_and_narro
     config.tie_word_embeddings = True
     model = transformers.LlamaForCausalLM(config).eval()
     lm = bridge.hf.export_causal_lm(model, max_length=2048, precision="fp16", output_dir=tmp_path)
-    assert {each.size: each.steps for each in lm.report.buckets}["window"] == [256, 1024, 2048]
+    rooms = [plan.room for plan in Manifest.read(tmp_path).buckets.plans]
+    assert [room["window"] for room in rooms if room["seq"] == 1] == [256, 1024, 2048]
+    assert lm.report.passed("buckets" if HAS_GPU else "padding")
     narrow = sum(parameter.nbytes for parameter in model.parameters()) / 2
     assert (tmp_path / "model.onnx.data").stat().st_size < 1.1 * narrow
     shared = Manifest.read(tmp_path).buckets.weights.values()

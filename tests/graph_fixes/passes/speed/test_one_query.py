@@ -66,6 +66,6 @@ def test_the_builder_then_needs_no_room_for_a_copy(groups, capfd, monkeypatch):
         assert builds(model)
         return int(re.findall(r"Total Activation Memory: (\d+)", capfd.readouterr().err)[-1])
 
-    model, one_cache = step(groups=groups, length=16384, size=128), 2 * groups * 16384 * 128 * 2
+    model, one_cache = step("", groups=groups, length=16384, size=128), 2 * groups * 16384 * 128 * 2
     assert scratch(model) >= 2 * one_cache
     assert scratch(rewritten(one_query, model)) < one_cache
