@@ -27,7 +27,10 @@ from bridge.runtime import Engine
 
 TYPICAL_PIECE = 16
 _CACHE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_UNSUPPORTED = "Models with recurrent layers, or with a cache of their own, are not supported."
+_UNSUPPORTED = (
+    "Models with recurrent layers or a cache of their own are not supported, "
+    "nor those that place a token by the cache's length."
+)
 # Both sides are PyTorch, which rounds otherwise for one token than for many.
 _MOST_DIFFERENCE = {torch.float32: 0.02, torch.float16: 0.1, torch.bfloat16: 0.3}
 
@@ -54,12 +57,12 @@ class Conversion:
             bundle.check_destination(self._destination)
         self._encoder: Engine | None = None
 
-    def steps(self, sources: Sources | None, shortest: int) -> Steps:
+    def steps(self, sources: Sources | None, max_length: int, shortest: int) -> Steps:
         model = self._model
         dtype = _CACHE_TYPES.get(str(self._precision), model.dtype)
         try:
             steps = Steps(model, dtype, sources, shortest)
-            _check_step(model, steps)
+            _check_step(model, steps, max_length)
         except BridgeError:
             raise
         except Exception as error:
@@ -137,9 +140,9 @@ class Conversion:
         return decoder
 
 
-def _check_step(model: Any, steps: Steps) -> None:
-    """A model that keeps anything else between tokens, or counts them itself, would differ here."""
-    ids, last = steps.ids, steps.count - 1
+def _check_step(model: Any, steps: Steps, window: int) -> None:
+    """A model differs here if it keeps anything else, or takes the window's end for the text's."""
+    ids = steps.ids
     arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if steps.sources is not None:
         arguments = dict(zip((steps.sources.name, "attention_mask"), steps.source, strict=False))
@@ -147,13 +150,19 @@ def _check_step(model: Any, steps: Steps) -> None:
     elif "position_ids" in steps.step.parameter_names:
         arguments["position_ids"] = torch.arange(steps.count, device=ids.device)[None]
     with borrowed(steps.step):
-        expected = model(**arguments, use_cache=False, return_dict=True).logits[:, -1:].float()
-        actual = steps.step.read(*steps.in_order(ids[:, last:], last, steps.past))[0].float()
-    if (actual - expected).norm() > _MOST_DIFFERENCE.get(model.dtype, 0.02) * expected.norm():
+        expected = _centred(model(**arguments, use_cache=False, return_dict=True).logits[:, -1:])
+        starts = [steps.count - 1, *[0] * (steps.sources is None)]
+        found = [_centred(steps.step.read(*steps.sample(n, window))[0]) for n in starts]
+    most = _MOST_DIFFERENCE.get(model.dtype, 0.02) * expected.norm()
+    if any((actual - expected).norm() > most for actual in found):
         raise ExportError(
             f"{type(model).__name__} gives other logits with a key-value cache of fixed length.",
             _UNSUPPORTED,
         )
+
+
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    return logits.float() - logits.float().mean()
 
 
 def _checked_rooms(own: Rooms) -> list[Room]:

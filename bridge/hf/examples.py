@@ -83,15 +83,18 @@ class Steps:
         self._first = _special(model, self._embedding, "decoder_start", "bos")
         self.ids = token_ids(self._embedding, 1, self.count)
         self.ids[0, 0] = self._first
+        self.past: list[Tensor] = []
         with borrowed(self.step):
-            self.past = self.step.read(*self.in_order(self.ids, 0, []))[1]
+            self.past = self.step.read(*self.sample(0, self.count))[1]
 
-    def in_order(self, ids: Tensor, start: int, past: Sequence[Tensor]) -> tuple[Any, ...]:
-        """One row with no padding, in a window as long as the sample."""
+    def sample(self, start: int, window: int) -> tuple[Any, ...]:
+        """The sample's tokens from `start` on, as one row with no padding."""
+        ids, spare = self.ids[:, start:], (0, 0, 0, window - self.count)
+        past = [torch.nn.functional.pad(part, spare) for part in self.past]
         positions = start + torch.arange(ids.shape[1], device=ids.device)[None]
         start_and_last = (ids.new_tensor([n]) for n in (start, ids.shape[1] - 1))
         source_mask = ids.new_ones(1, self.cross[0].shape[2]) if self.cross else None
-        mask = ids.new_ones(1, self.count)
+        mask = ids.new_ones(1, window)
         return ids, positions, mask, *start_and_last, past, self.cross, source_mask
 
     def __call__(

@@ -58,7 +58,7 @@ def export_causal_lm(
     max_batch = _whole("max_batch", max_batch, 1)
     max_length = _length("max_length", max_length, 2, model.config.get_text_config(decoder=True))
     ranges = _ranges(max_batch, max_length, _LONGEST_PIECE)
-    steps = job.steps(None, max_length)
+    steps = job.steps(None, max_length, max_length)
     engine = job.decoder(steps, ranges)
     return CausalLM(engine, model.generation_config, model.config, job.finish(engine, steps))
 
@@ -99,11 +99,11 @@ def export_seq2seq(
     max_length = _length("max_length", max_length, 2, model.get_decoder().config)
     ranges = _ranges(max_batch, max_length, 1)
     if sources.shape:
-        steps = job.steps(sources, max_length)
+        steps = job.steps(sources, max_length, max_length)
         ranges["source"] = (steps.cross[0].shape[2],) * 3
     else:
         most = _length("max_source_length", max_source_length, 1, model.get_encoder().config)
-        steps = job.steps(sources, min(max_length, max(most, 2)))
+        steps = job.steps(sources, max_length, min(max_length, max(most, 2)))
         ranges["source"] = (min(most, _SHORTEST_SOURCE),) * 2 + (most,)
     encoder = job.encoder(sources, steps, Rooms.of(ranges))
     engine = job.decoder(steps, ranges)

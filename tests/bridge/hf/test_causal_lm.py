@@ -203,6 +203,10 @@ def test_refused_exports():
         bridge.hf.export_causal_lm(model, max_batch=0, max_length=8)
     with pytest.raises(bridge.UsageError, match="AutoModelForCausalLM"):
         bridge.hf.export_causal_lm(model.transformer)
+    sizes = {"hidden_size": 16, "num_layers": 1, "num_heads": 2, "window_size": 30}
+    local = transformers.GPTNeoConfig(attention_types=[[["local"], 1]], **sizes, **SHARED)
+    with pytest.raises(bridge.ExportError, match="other logits"):
+        bridge.hf.export_causal_lm(transformers.GPTNeoForCausalLM(local), max_length=64)
     mamba = transformers.MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1)
     with pytest.raises(bridge.ExportError, match="key-value cache"):
         bridge.hf.export_causal_lm(transformers.MambaForCausalLM(mamba))
