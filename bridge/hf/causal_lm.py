@@ -95,7 +95,7 @@ class CausalLM(EngineModel):
     ) -> Tensor:
         if handle is None:
             limits.check_prompt(ids, mask, self._decoder)
-            handle = self._handle = CacheHandle(self._decoder, batch=len(ids))
+            handle = self._new_handle(len(ids))
         elif handle is not self._handle or handle.batch != len(ids):
             raise CallError(
                 "That cache is not the one that this model holds for these sequences.",

@@ -30,13 +30,16 @@ class CacheHandle:
     decoder: Decoder | FirstDecoder
     length: int = 0
     batch: int = 0
+    is_replaced: bool = False
     is_compileable = is_croppable = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.decoder.reorder(beam_idx, self.length)
+        # A logits processor may have called the model, as Whisper's does to detect silence.
+        if not self.is_replaced:
+            self.decoder.reorder(beam_idx, self.length)
 
 
 class EngineModel(transformers.PreTrainedModel, transformers.GenerationMixin):
@@ -90,6 +93,12 @@ class EngineModel(transformers.PreTrainedModel, transformers.GenerationMixin):
                 yield
             finally:
                 self._caller.device = before
+
+    def _new_handle(self, batch: int) -> CacheHandle:
+        if self._handle is not None:
+            self._handle.is_replaced = True
+        self._handle = CacheHandle(self._decoder, batch=batch)
+        return self._handle
 
     def _begin(self, ids: Tensor, arguments: dict[str, Any]) -> Tensor:
         """Start new sequences, and return their last token's logits on the engine's device."""

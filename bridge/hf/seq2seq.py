@@ -174,11 +174,11 @@ class Seq2SeqLM(EngineModel):
         limits.check_prompt(ids, mask, self._decoder)
         if len(entries := _entries_of(encoded)) != len(ids):
             raise CallError(f"There are {len(entries)} sources for {len(ids)} decoder_input_ids.")
-        self._handle = CacheHandle(self._decoder, batch=len(ids))
+        handle = self._new_handle(len(ids))
         self._decoder.attend_to(
             entries, source_mask if self.main_input_name == "input_ids" else None
         )
-        return self._handle
+        return handle
 
     def _read(self, ids: Tensor, mask: Tensor | None, handle: CacheHandle) -> Iterator[Tensor]:
         """A token at a time, since a decoder's prompt is short."""

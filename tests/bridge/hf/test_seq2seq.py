@@ -58,6 +58,17 @@ def test_a_prompt_for_the_decoder(exported):
     assert_same_tokens(*exported("bart"), inputs, max_new_tokens=8)
 
 
+def test_a_processor_may_call_the_model_between_the_steps_of_a_beam_search(exported):
+    (model, lm), other = exported("bart"), sources("bart", 4)
+
+    def calling(input_ids, scores):
+        lm(**other, decoder_input_ids=input_ids[:1, :1])
+        return scores
+
+    settings = {"num_beams": 2, "max_new_tokens": 6, "logits_processor": [calling]}
+    assert_same_tokens(model, lm, sources("bart", 6, 2), **settings)
+
+
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}])
 def test_the_encoder_runs_once_a_request(exported, settings):
     lm, calls = exported("bart")[1], []
