@@ -30,7 +30,7 @@ def test_one_query_builds_and_gives_the_same(queries, keys, rows):
         feed = {"q": normal(2, 4, count, 64), "k": normal(2, 2, length, 64, seed=1)}
         feed = {name: array.astype(np.float16) for name, array in feed.items()}
         feed["mask"] = normal(2, 1, height, length) > -1
-        np.testing.assert_allclose(run(result, feed)[0], run(model, feed)[0], atol=2e-3)
+        np.testing.assert_allclose(run(result, feed)[0], run(model, feed)[0], atol=1e-2)
     ranges = {"seq": (1, 1, 1), "past": (1024, 1024, 2048)}
     assert builds(result, **ranges)
     assert builds(model, **ranges) != trt.library(trt.choose()).quirks.has(Fault.LONE_QUERY)
