@@ -74,7 +74,11 @@ def main() -> None:
         profiles=RANGES,
         precision="fp16",
         output_dir=arguments.output_dir,
-        options=bridge.Options(backend="tensorrt" if device == "cuda" else "onnxruntime"),
+        options=bridge.Options(
+            backend="tensorrt" if device == "cuda" else "onnxruntime",
+            # Buckets that nothing will run would double the wait.
+            buckets=None if device == "cuda" or arguments.output_dir else False,
+        ),
     )
     print(engine.report, end="\n\n")
     if device == "cpu":
