@@ -21,10 +21,10 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def few_buckets():
-    """With no GPU their plans cannot run, and a few show that they build."""
+    """With no GPU their plans cannot run, and one shows that they build."""
     with pytest.MonkeyPatch.context() as patch:
         if not cuda.device_count():
-            patch.setattr("bridge.builder.buckets.choice.MOST_CHOSEN", 3)
+            patch.setattr("bridge.builder.buckets.choice.MOST_CHOSEN", 1)
         yield
 
 

@@ -229,6 +229,7 @@ def test_a_graph_that_cannot_run_is_not_called_checked(tmp_path):
     assert ran.status == 0 and "NOT checked" in ran.out
 
 
+@pytest.mark.slow
 def test_a_published_file_is_fixed_and_built(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     name = "Xenova/all-MiniLM-L6-v2"
@@ -248,6 +249,7 @@ def test_a_published_file_is_fixed_and_built(tmp_path):
 
 @pytest.mark.parametrize("constants", [False, True])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_fix_keeps_the_results_of_the_node_tests_of_onnx(constants):
     path = Path(__file__).parents[3] / "scripts/onnx_node_tests.py"
     spec = importlib.util.spec_from_file_location("onnx_node_tests", path)

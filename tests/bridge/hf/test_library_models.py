@@ -12,6 +12,7 @@ def encoding(batch, seq):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "dinov2", "xlnet"])
+@pytest.mark.slow
 def test_architecture(name):
     """scripts/architectures runs them all."""
     check(name)

@@ -106,6 +106,7 @@ def test_settings_are_in_the_key():
     assert len(set(keys)) == len(keys)
 
 
+@pytest.mark.slow
 def test_a_language_model_has_one_key_in_every_process():
     script = """
 import torch, transformers, bridge
@@ -124,6 +125,7 @@ print(Entry(model, Request((torch.ones(1, 4, dtype=torch.long),)), None, bridge.
     assert not first.startswith(b"None")
 
 
+@pytest.mark.slow
 def test_a_new_process_is_ready_much_sooner(tmp_path):
     runs = []
     for name in ("first", "second"):

@@ -66,7 +66,10 @@ def fallback_warnings():
     messages += [str(w.message) for w in caught if w.category is torch_backend.FallbackWarning]
 
 
-@pytest.mark.parametrize("name", cases_of(core_patterns))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * ("long" in n)) for n in cases_of(core_patterns)],
+)
 def test_core_pattern(name, calls):
     case = getattr(core_patterns, name)()
     model = case.model.to(DEVICE).eval()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -25,6 +26,7 @@ def per_sample(convolution, x, **settings):
     return convolution(x.flatten(0, 1)[None], kernels, groups=x.shape[0], **settings)
 
 
+@pytest.mark.slow
 def test_pooling():
     check_images(
         average=lambda x: F.adaptive_avg_pool2d(x, (3, 7)).view(x.shape[0], -1),
@@ -55,6 +57,7 @@ def test_resampling_and_padding():
     )
 
 
+@pytest.mark.slow
 def test_patches_and_kernels_for_each_sample():
     check_images(
         overlapping=lambda x: folded(x, 3, 1, 1, 2),

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import linalg
 
@@ -12,6 +13,7 @@ def check_matrices(**functions):
     check(inputs, ({0: "batch"},) * 2, {"batch": (1, 2, 5)}, **functions)
 
 
+@pytest.mark.slow
 def test_solving():
     check_matrices(
         inverse=lambda a, b: a.inverse(),
@@ -23,6 +25,7 @@ def test_solving():
     )
 
 
+@pytest.mark.slow
 def test_factorisations():
     check_matrices(
         lu=lambda a, b: (*linalg.lu(a), *linalg.lu_factor(b)),

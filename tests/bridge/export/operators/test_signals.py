@@ -24,6 +24,7 @@ def round_trip(x, length=None, **settings):
     return bins, torch.istft(bins * 1j, 16, length=length, **settings)
 
 
+@pytest.mark.slow
 def test_complex_arithmetic():
     def on_complex(function):
         return lambda x: function(as_complex(x))
@@ -41,6 +42,7 @@ def test_complex_arithmetic():
     check_signals(**{name: on_complex(function) for name, function in functions.items()})
 
 
+@pytest.mark.slow
 def test_fourier_transforms():
     check_signals(
         fixed=lambda x: (fft.fft(x), fft.ifft(as_complex(x), 5), fft.rfft(x, 4, norm="ortho")),
@@ -51,6 +53,7 @@ def test_fourier_transforms():
     )
 
 
+@pytest.mark.slow
 def test_short_time_transforms():
     check_signals(
         plain=round_trip,
