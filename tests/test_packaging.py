@@ -16,6 +16,7 @@ print(bridge.load("bundle", "onnxruntime")(numpy.ones(2, "float32")))
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.slow
 def test_the_package_works_from_a_git_url_outside_the_checkout(tmp_path, monkeypatch):
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}"], check=True)

@@ -80,6 +80,7 @@ def test_a_very_large_weight_of_odd_width_is_read_where_it_lies(tmp_path):
         assert_matches(engine, model, torch.randn(batch, 1024))
 
 
+@pytest.mark.slow
 def test_a_rebuild_keeps_the_buckets_or_takes_others(tmp_path):
     folder = shutil.copytree(encoder()[1], tmp_path / "bundle")
     shutil.rmtree(folder / "buckets")

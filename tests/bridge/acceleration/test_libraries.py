@@ -120,6 +120,7 @@ def test_generate_gets_the_generation_engine():
     assert torch.equal(*before_and_after(fast, lambda: model.generate(prompts, max_new_tokens=6)))
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_gets_both_of_its_engines():
     model = make_seq2seq("t5").to(DEVICE)
     short, many = (moved(sources("t5", *lengths)) for lengths in ([4], range(1, 12)))

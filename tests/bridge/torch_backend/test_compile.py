@@ -68,7 +68,10 @@ def fallback_warnings():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * ("long" in n)) for n in cases_of(core_patterns)],
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n != "lstm_static"))
+        for n in cases_of(core_patterns)
+    ],
 )
 def test_core_pattern(name, calls):
     case = getattr(core_patterns, name)()
@@ -82,6 +85,7 @@ def test_core_pattern(name, calls):
             assert calls
 
 
+@pytest.mark.slow
 def test_generate_builds_at_most_four_engines(calls):
     config = transformers.GPT2Config(
         n_layer=2, n_embd=64, n_head=4, vocab_size=200, initializer_range=0.2, eos_token_id=None
@@ -160,6 +164,7 @@ def with_opaque(x):
     return x.cos()
 
 
+@pytest.mark.slow
 def test_an_unknown_operator_stays_in_pytorch_with_one_warning(calls):
     fast = compiled(with_opaque, strict=False)
     with fallback_warnings() as messages:

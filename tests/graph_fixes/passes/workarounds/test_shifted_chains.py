@@ -67,6 +67,7 @@ def smoothed(x):
     ],
     ids=["stencil", "cumprod", "cummax", "logcumsumexp", "index_add"],
 )
+@pytest.mark.slow
 def test_long_chains_make_small_plans(function, tmp_path):
     settings = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (30, 90, 20_000)}}
     options = {"build_timeout": 120}
