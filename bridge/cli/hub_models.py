@@ -50,9 +50,8 @@ def for_generation(name: str, limits: dict[str, int]) -> Callable[..., Any]:
     is_pair = config.is_encoder_decoder
     if not is_pair and "max_source_length" in limits:
         raise UsageError(f"{name} has no encoder, so --max-source-length does not apply.")
-    if not is_pair:
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        limits = {"max_length": positions, **limits} if 0 < positions < _MOST_TOKENS else limits
+    # None leaves the length to the export, which knows the model's limit.
+    sizes = {"max_length": None, **limits}
     classes = (getattr(transformers, n, None) for n in config.architectures or ())
     general = transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
     own = next((kind for kind in classes if kind and kind.can_generate()), None)
@@ -68,7 +67,7 @@ def for_generation(name: str, limits: dict[str, int]) -> Callable[..., Any]:
         raise BridgeError(f"{name} could not be loaded. {summary(error)}") from error
     export: Any = bridge.hf.export_seq2seq if is_pair else bridge.hf.export_causal_lm
     return functools.partial(
-        export, model, tokenizer=_processor(name, model.main_input_name), **limits
+        export, model, tokenizer=_processor(name, model.main_input_name), **sizes
     )
 
 

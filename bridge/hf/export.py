@@ -30,7 +30,7 @@ def export_causal_lm(
     model: Any,
     *,
     max_batch: int = 1,
-    max_length: int = 512,
+    max_length: int | None = 512,
     precision: str | None = None,
     tokenizer: Any = None,
     output_dir: str | os.PathLike[str] | None = None,
@@ -41,7 +41,8 @@ def export_causal_lm(
     Args:
         model: What `AutoModelForCausalLM` gives.
         max_batch: The most sequences at once: prompts times beams or returned sequences.
-        max_length: The most tokens in a sequence: prompt, padding and new tokens.
+        max_length: The most tokens in a sequence: prompt, padding and new tokens. None is 512,
+            or the model's limit if that is lower.
         precision: As for `export_and_build`.
         tokenizer: A tokenizer or processor, to be kept in the bundle.
         output_dir: Where to write the bundle, for `load_causal_lm`.
