@@ -67,14 +67,13 @@ def choose(
     """
     (batch, known), device = prompt.shape, logits.device
     own = [_on_device(rule, logits) for rule in rules]
+    needs_float32 = config.do_sample or any(type(rule) not in _BANS for rule in rules)
     # A place's tokens lie together, to be written by one kernel and fetched by one copy.
     tokens = torch.empty(max(stops.max_length, known + 1), batch, dtype=torch.int64, device=device)
     tokens[:known] = prompt.T
     ends = _Ends(tokens, known, stops)
     for length in range(known, len(tokens)):
-        scores = logits[:, -1]
-        if config.do_sample or any(type(rule) not in _BANS for rule in rules):
-            scores = scores.float()
+        scores = logits[:, -1].float() if needs_float32 else logits[:, -1]
         so_far, new = tokens[:length].T, tokens[length]
         for rule in own:
             scores = rule(so_far, scores)
