@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 
 import pytest
@@ -37,23 +38,20 @@ def make_model(name):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    found = {}
-
     # The prompts that a test draws next must not depend on whether it was the first to ask.
+    @functools.cache
     @torch.random.fork_rng(devices=[])
     def get(name):
-        if name not in found:
-            model, folder = make_model(name), tmp_path_factory.mktemp(name)
-            model.generation_config.repetition_penalty = 1.1
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("bridge.hf.export._LONGEST_PIECE", 16)
-                patch.setattr("bridge.hf.export._SHORTEST_WINDOW", 16)
-                # Without a GPU, plans of fixed shapes only take time. One model shows they build.
-                options = bridge.Options(buckets=None if HAS_GPU or name == "llama" else False)
-                sizes = {"max_batch": MAX_BATCH, "max_length": MAX_LENGTH}
-                bridge.hf.export_causal_lm(model, **sizes, output_dir=folder, options=options)
-            found[name] = model, bridge.hf.load_causal_lm(folder, BACKEND)
-        return found[name]
+        model, folder = make_model(name), tmp_path_factory.mktemp(name)
+        model.generation_config.repetition_penalty = 1.1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("bridge.hf.export._LONGEST_PIECE", 16)
+            patch.setattr("bridge.hf.export._SHORTEST_WINDOW", 16)
+            # Without a GPU, plans of fixed shapes only take time. One model shows they build.
+            options = bridge.Options(buckets=None if HAS_GPU or name == "llama" else False)
+            sizes = {"max_batch": MAX_BATCH, "max_length": MAX_LENGTH}
+            bridge.hf.export_causal_lm(model, **sizes, output_dir=folder, options=options)
+        return model, bridge.hf.load_causal_lm(folder, BACKEND)
 
     return get
 

@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pytest
@@ -15,20 +16,17 @@ NAMES = ["bart", "trocr", *(["t5", "whisper"] * HAS_GPU)]
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    found = {}
-
+    @functools.cache
     @torch.random.fork_rng(devices=[])
     def get(name):
-        if name not in found:
-            model, folder = make_seq2seq(name), tmp_path_factory.mktemp(name)
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("bridge.hf.export._SHORTEST_WINDOW", 16)
-                patch.setattr("bridge.hf.export._SHORTEST_SOURCE", 8)
-                sizes = {"max_batch": 4, "max_source_length": 30, "max_length": 40}
-                options = bridge.Options(buckets=None if HAS_GPU else False)
-                bridge.hf.export_seq2seq(model, **sizes, output_dir=folder, options=options)
-            found[name] = model, bridge.hf.load_seq2seq(folder, BACKEND)
-        return found[name]
+        model, folder = make_seq2seq(name), tmp_path_factory.mktemp(name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("bridge.hf.export._SHORTEST_WINDOW", 16)
+            patch.setattr("bridge.hf.export._SHORTEST_SOURCE", 8)
+            sizes = {"max_batch": 4, "max_source_length": 30, "max_length": 40}
+            options = bridge.Options(buckets=None if HAS_GPU else False)
+            bridge.hf.export_seq2seq(model, **sizes, output_dir=folder, options=options)
+        return model, bridge.hf.load_seq2seq(folder, BACKEND)
 
     return get
 
