@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import sys
 import types
 from pathlib import Path
@@ -77,9 +78,11 @@ def texts(code: types.CodeType) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def slots_of(kind: type) -> tuple[str, ...]:
+    """Not one that a subclass hides, as behind a property."""
     bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
     members = (pair for base in bases for pair in vars(base).items())
-    return tuple(name for name, m in members if isinstance(m, types.MemberDescriptorType))
+    slots = ((name, m) for name, m in members if isinstance(m, types.MemberDescriptorType))
+    return tuple(name for name, slot in slots if inspect.getattr_static(kind, name) is slot)
 
 
 def attributes_of(value: object) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from bridge.runtime import Engine, PlanFile, cuda
 from bridge.verify import Verifier
 from bridge.verify.engine_graphs import check_engine_graphs
 from graph_fixes import Model, Pass, tf32
-from graph_fixes.pages import release_pages
+from graph_fixes.pages import release_pages, share_file
 
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
 _LARGE_BYTES = 2**29
@@ -89,14 +89,7 @@ class Attempts:
         with contextlib.ExitStack() as on_failure:
             folder = on_failure.enter_context(workspace)
             with self.stages("precision", "converting the precision"), bundle.write.writing(folder):
-                final = precisions.converted(self.fixed.model, precision, kept)
-                if kept and precision not in precisions.HALF:
-                    tf32.split(final, self.fixed.target, kept)
-                graph_fixes.save(final, folder / bundle.GRAPH_FILE)
-                write_state(folder, self.fixed.signature, self.exported.initial_state)
-                # From here on the weights are the file's pages, and not a second copy in memory.
-                final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
-                release_pages(self.fixed.model)
+                final = self._written(folder, precision, kept)
                 if _is_large(folder):
                     gc.collect()  # A graph is a cycle, and the converted one holds its weights.
             self.evidence.final = final
@@ -134,6 +127,20 @@ class Attempts:
             manifest = replace(manifest, buckets=buckets)
             on_failure.pop_all()
         return Candidate(workspace, manifest, engine)
+
+    def _written(self, folder: Path, precision: str | None, kept: Kept) -> Model:
+        """Its weights are the file's pages, and not a second copy in memory."""
+        converted = precisions.converted(self.fixed.model, precision, kept)
+        if kept and precision not in precisions.HALF:
+            tf32.split(converted, self.fixed.target, kept)
+        graph_fixes.save(converted, folder / bundle.GRAPH_FILE)
+        write_state(folder, self.fixed.signature, self.exported.initial_state)
+        final = graph_fixes.load(folder / bundle.GRAPH_FILE, trust_shapes=True)
+        # The graphs of a model on the GPU hold a copy of its weights; others share the model's.
+        if self.exported.device is not None:
+            share_file(converted, final, [self.exported.model, self.fixed.model])
+        release_pages(self.fixed.model)
+        return final
 
     def _build(
         self,
@@ -187,13 +194,14 @@ class Attempts:
                 with self.stages("build", "building the TensorRT engine"):
                     opening.wait()
             # The engine's check covers its graph, which then runs on the CPU only to find a fault.
-            if options.verify and is_large and options.check_sizes and cuda.device_count():
+            is_valid = options.check_sizes or all(profile.volume == 1 for profile in profiles)
+            if options.verify and is_large and is_valid and cuda.device_count():
                 with self.stages("verify", "running the model"):
                     self.verifier.gather_valid_cases()
             elif options.verify:
                 self._check_graph()
-                # Measuring takes one more copy of the weights. With a GPU the engine shows it.
-                if not is_large and not cuda.device_count():
+                # Measuring takes one more copy of the weights. Otherwise the engine shows it.
+                if not is_large:
                     require_accuracy()
             if options.verify:
                 with self.stages("verify", "checking the padding on onnxruntime"):

@@ -1,4 +1,4 @@
-"""Compares lists of detections, in which rounding may add, drop or swap rows.
+"""Compares lists of detections or of queries, in which rounding may add, drop or swap rows.
 
 A score near a threshold, two scores that nearly tie, or an overlap near the limit each change which
 rows there are. So rows are paired by their values, and a copy of the graph whose last layers are
@@ -11,6 +11,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -24,6 +25,7 @@ from bridge.signature import Input, Signature
 from bridge.verify import metrics
 from bridge.verify.cases import Case
 from bridge.verify.graph_runner import running
+from bridge.verify.queries import Queries
 from graph_fixes import Model, floats, query
 from graph_fixes.build import Builder
 
@@ -84,24 +86,56 @@ class Detections:
         """The lists that rounding accounts for, in the expected order; the rows changed."""
         aligned, changed = {}, 0
         for names in self._lists(self._signature.result, case, outputs):
-            expected = {name: case.expected[name] for name in names}
-            pair = functools.partial(_paired, expected, tolerance=tolerance, typical=case.typical)
-            found = pair(outputs)
-            if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
-                continue
-            is_plain = not found.changed and not found.moves.any()
-            if is_plain or _is_like(found, list(map(pair, self._runs(case, tolerance.ties)))):
-                changed += found.changed
-                for name, rows in expected.items():
-                    aligned[name] = rows.copy()
-                    aligned[name][~found.lost] = outputs[name][found.partners[~found.lost]]
+            rows, count = self._aligned(case, outputs, tolerance, partial(_columns, names))
+            aligned |= rows
+            changed += count
+        rows, count = self._aligned_queries(case, outputs, tolerance)
+        return aligned | rows, changed + count
+
+    def _aligned_queries(
+        self, case: Case, outputs: Outputs, tolerance: Tolerance
+    ) -> tuple[dict[str, np.ndarray], int]:
+        """Each image's are a list of their own."""
+        queries, expected = self._queries, case.expected
+        # Of a large output a bundle keeps a flat sample.
+        names = [n for n, axis in queries.axes.items() if n in expected and expected[n].ndim > axis]
+        sides = {queries.as_rows(name, expected[name]).shape[:2] for name in names}
+        if len(sides) != 1 or any(outputs[name].shape != expected[name].shape for name in names):
+            return {}, 0
+
+        def of_image(image: int, whole: Outputs) -> Outputs:
+            return {name: queries.as_rows(name, whole[name])[image] for name in names}
+
+        aligned, changed = {name: outputs[name].copy() for name in names}, 0
+        for image in range(sides.pop()[0]):
+            rows, count = self._aligned(case, outputs, tolerance, partial(of_image, image))
+            for name in rows:
+                of_image(image, aligned)[name][...] = rows[name]
+            changed += count
         return aligned, changed
+
+    def _aligned(
+        self, case: Case, outputs: Outputs, tolerance: Tolerance, pick: Callable[[Outputs], Outputs]
+    ) -> tuple[dict[str, np.ndarray], int]:
+        """`pick` gives one list's columns. They are left out if rounding does not explain them."""
+        expected, actual = pick(case.expected), pick(outputs)
+        pair = partial(_paired, expected, tolerance=tolerance, typical=case.typical)
+        found = pair(actual)
+        if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
+            return {}, 0
+        if found.changed or found.moves.any():
+            if not _is_like(found, [pair(pick(run)) for run in self._runs(case, tolerance.ties)]):
+                return {}, 0
+        aligned = {name: rows.copy() for name, rows in expected.items()}
+        for name, rows in aligned.items():
+            rows[~found.lost] = actual[name][found.partners[~found.lost]]
+        return aligned, found.changed
 
     def is_column(self, name: str) -> bool:
         """Whether the output has a row for each detection."""
         shape = next(spec.shape for spec in self._signature.outputs if spec.name == name)
         is_counted = shape and (shape[0] is None or _FROM_DATA.search(str(shape[0])))
-        return bool(is_counted and self._probe)
+        return bool(is_counted and any(map(query.is_suppression, self._model.graph.nodes)))
 
     def _lists(self, result: Tree, case: Case, outputs: Outputs) -> Iterator[list[str]]:
         """Outputs that are returned side by side, with as many rows, are the columns of one."""
@@ -119,7 +153,6 @@ class Detections:
         for known, known_reach, runs in self._remembered:
             if known is case and known_reach == reach:
                 return runs
-        assert self._probe is not None
         try:
             with running(*self._probe, self._profiles) as run:
                 settings = (np.array([each, reach], np.float32) for each in _FREQUENCIES)
@@ -131,15 +164,23 @@ class Detections:
         return runs
 
     @functools.cached_property
-    def _probe(self) -> tuple[Model, Signature] | None:
+    def _model(self) -> Model:
+        return self._load()
+
+    @functools.cached_property
+    def _queries(self) -> Queries:
+        return Queries.of(self._model)
+
+    @functools.cached_property
+    def _probe(self) -> tuple[Model, Signature]:
         """The graph with one more input: the frequency and the size of the noise."""
-        model = self._load()
-        if not any(map(query.is_suppression, model.graph.nodes)):
-            return None
-        model = graph_fixes.clone(model)
+        model = graph_fixes.clone(self._model)
         floats.widen(model)
         setting = gs.Variable(model.fresh_name("noise"), floats.FLOAT32, [2])
-        last, edit = _last_layers(model), Builder(model, None)
+        ends = [node for node in model.graph.nodes if query.is_suppression(node)]
+        wanted = [t for node in ends for t in node.outputs] + (model.graph.outputs if ends else [])
+        wanted += [node.outputs[1] for node in self._queries.choices]
+        last, edit = _last_layers(model, wanted), Builder(model, None)
         for node in model.graph.nodes:
             edit.nodes.append(node)
             if node.name in last:
@@ -147,6 +188,10 @@ class Detections:
         model.graph.nodes, model.graph.inputs = edit.nodes, [*model.graph.inputs, setting]
         more = Input(setting.name, "float32", "float32", (2,))
         return model, replace(self._signature, inputs=(*self._signature.inputs, more))
+
+
+def _columns(names: Sequence[str], outputs: Outputs) -> Outputs:
+    return {name: outputs[name] for name in names}
 
 
 def _is_like(found: _Pairing, runs: Sequence[_Pairing]) -> bool:
@@ -188,11 +233,11 @@ def _paired(
     return _Pairing(partners, len(is_free))
 
 
-def _last_layers(model: Model) -> set[str]:
-    """Those whose results reach a suppression or an output by way of no other layer."""
-    wanted, found = {tensor.name for tensor in model.graph.outputs}, set()
+def _last_layers(model: Model, ends: Sequence[gs.Tensor]) -> set[str]:
+    """Those whose results reach one of `ends` by way of no other layer."""
+    wanted, found = {tensor.name for tensor in ends}, set()
     for node in reversed(model.graph.nodes):
-        is_read = query.is_suppression(node) or any(t.name in wanted for t in node.outputs)
+        is_read = any(tensor.name in wanted for tensor in node.outputs)
         if is_read and node.op in ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
             found.add(node.name)
         elif is_read and node.op not in query.READS_NO_VALUES:

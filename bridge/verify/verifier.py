@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from bridge.options import Tolerance
 from bridge.report import FAILED, NOT_RUN, Check, Report
 from bridge.runtime import Engine
 from bridge.signature import Signature
-from bridge.verify import blame, inputs, metrics, noise, points, steps, streams
+from bridge.verify import blame, conditioning, inputs, metrics, noise, points, steps, streams
 from bridge.verify.cases import Case, Outcome, Run, attempt, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel, running
 from bridge.verify.ties import NearTies
@@ -102,12 +102,15 @@ class Verifier:
         if self._steps:
             report.notes.append(steps.note(self._steps))
         set_typical_magnitudes(self.cases)
-        pairs = zip(self.cases, results, strict=True)
-        failure = self._record([self.judge("graph", *pair, tolerance) for pair in pairs], report)
+        found = dict(zip(map(id, self.cases), results, strict=True))
+        failure = self._record(lambda c: self.judge("graph", c, found[id(c)], tolerance), report)
         if failure is None:
             self._check_row("graph", in_a_row, tolerance, report)
             return
         case, outcome = failure
+        if advice := conditioning.advice(exported, case, outcome, tolerance):
+            places = blame.places_of(outcome, fixed)
+            raise self._error("export", "The exported graph differs", outcome, advice, places)
 
         def is_right(model: Model) -> bool:
             with running(model, exported.signature, exported.profiles) as run:
@@ -146,8 +149,10 @@ class Verifier:
         self, model: Model, signature: Signature, tolerance: Tolerance, report: Report
     ) -> None:
         with running(model, signature, self._exported.profiles) as run:
-            outcomes = [self.judge("precision", c, attempt(run, c), tolerance) for c in self.cases]
-        if failure := self._record(outcomes, report):
+            failure = self._record(
+                lambda case: self.judge("precision", case, attempt(run, case), tolerance), report
+            )
+        if failure:
             what = f"At precision {report.precision} the graph differs"
             advice = "Choose a wider precision, or accept the error with Options(tolerance=...)."
             raise self._error(
@@ -167,8 +172,8 @@ class Verifier:
             report.checks += [Check("engine", c.sizes, NOT_RUN, note=_NO_GPU) for c in self.cases]
             return
         report.gpu = engine.on_gpu.gpu.name
-        outcomes = [self._run_engine(engine, case, tolerance) for case in self.cases]
-        if (failure := self._record(outcomes, report)) is None:
+        failure = self._record(lambda case: self._run_engine(engine, case, tolerance), report)
+        if failure is None:
             self._check_row("engine", self._in_a_row(engine.run), tolerance, report)
             return
         if was_converted:
@@ -241,18 +246,22 @@ class Verifier:
             names = (spec.name for spec in exported.signature.outputs)
             case.expected = dict(zip(names, outputs, strict=True))
 
-    def _record(self, outcomes: Sequence[Outcome], report: Report) -> tuple[Case, Outcome] | None:
-        """Returns the smallest failure, which is the quickest to look into."""
-        outcomes = [
-            replace(o, check=replace(o.check, status=NOT_RUN)) if lacks_kernel(o.error) else o
-            for o in outcomes
-        ]
-        report.checks += [outcome.check for outcome in outcomes]
-        pairs = zip(self.cases, outcomes, strict=True)
-        failures = [(case, outcome) for case, outcome in pairs if outcome.check.status == FAILED]
-        smallest = min(failures, key=lambda pair: sum(a.size for a in pair[0].inputs), default=None)
-        self.failed = smallest[0] if smallest else self.failed
-        return smallest
+    def _record(
+        self, outcome_of: Callable[[Case], Outcome], report: Report
+    ) -> tuple[Case, Outcome] | None:
+        """Stops at the smallest failure, which is the quickest to look into."""
+        checks = {}
+        for case in sorted(self.cases, key=lambda case: sum(a.size for a in case.inputs)):
+            outcome = outcome_of(case)
+            if lacks_kernel(outcome.error):
+                outcome = replace(outcome, check=replace(outcome.check, status=NOT_RUN))
+            if outcome.check.status == FAILED:
+                report.checks.append(outcome.check)
+                self.failed = case
+                return case, outcome
+            checks[id(case)] = outcome.check
+        report.checks += [checks[id(case)] for case in self.cases]
+        return None
 
     def _error(
         self, stage: str, what: str, outcome: Outcome, advice: str, places: Sequence[Place]

@@ -1,4 +1,4 @@
-"""Models of transformers, each with its default configuration."""
+"""Models of transformers, each with its default configuration unless it says why not."""
 
 from __future__ import annotations
 
@@ -34,8 +34,14 @@ def _image(name: str, side: int | None = None) -> Case:
 
 
 def _rt_detr() -> Case:
-    model = Called(_made("RTDetrForObjectDetection"), lambda model, pixels: model(pixels)[:2])
-    return on_images(model, 640)
+    """With the library's weights the signal fades, and all queries tie to the last bit."""
+    detector = _made("RTDetrForObjectDetection")
+    for layer in detector.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        elif hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()
+    return on_images(Called(detector, lambda model, pixels: model(pixels)[:2]), 640)
 
 
 def _encodec() -> Case:
@@ -53,6 +59,10 @@ MODELS: dict[str, Make] = {
         for name in "DistilBertModel ElectraModel MPNetModel T5EncoderModel CLIPTextModel".split()
     },
     **{name: partial(_text, name, use_cache=False) for name in ("GPT2Model", "MambaModel")},
+    # At the size of mamba-130m. The default magnifies the last bit of its input to 0.006.
+    "Mamba130m": partial(
+        _text, "MambaModel", use_cache=False, num_hidden_layers=24, initializer_range=0.02
+    ),
     "SegformerForSemanticSegmentation": partial(_image, "SegformerForSemanticSegmentation"),
     "MobileNetV2Model": partial(_image, "MobileNetV2Model"),
     "CLIPVisionModel": partial(_image, "CLIPVisionModel", 224),

@@ -3,7 +3,8 @@ import onnx_ir as ir
 import psutil
 
 import graph_fixes
-from graph_fixes.pages import release_pages
+from graph_fixes.pages import release_pages, share_file
+from graphs import normal, parse
 
 
 def test_pages_are_given_back_and_the_weights_stay(tmp_path):
@@ -22,3 +23,16 @@ def test_pages_are_given_back_and_the_weights_stay(tmp_path):
     release_pages(model)
     assert resident() == 0
     assert values.min() == 1
+
+
+def test_a_graph_lets_go_of_the_weights_that_a_file_has_even_transposed(tmp_path):
+    text = "g (float[2, 64] x) => (float[2, 64] y) { h = MatMul(x, a) y = MatMul(h, b) }"
+    first = graph_fixes.load(parse(text, a=normal(64, 64), b=normal(64, 64, seed=1)))
+    own, saved = {n: first.graph.tensors()[n].values for n in "ab"}, graph_fixes.clone(first)
+    saved.graph.tensors()["b"].values = own["b"].T
+    graph_fixes.save(saved, tmp_path / "m.onnx")
+    share_file(saved, loaded := graph_fixes.load(tmp_path / "m.onnx"), [first])
+    for name, before in own.items():
+        after = first.graph.tensors()[name].values
+        assert np.shares_memory(after, loaded.graph.tensors()[name].values)
+        np.testing.assert_array_equal(after, before)

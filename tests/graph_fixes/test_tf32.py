@@ -46,7 +46,7 @@ def test_infinity_nan_and_huge_values_come_through_a_split():
     np.testing.assert_allclose(in_tf32(model, feed, is_split=True), run(model, feed)[0], 1e-3, 1e-5)
 
 
-def test_only_an_images_convolution_is_rounded_ahead():
+def test_only_convolutions_of_an_image_or_of_groups_are_rounded_ahead():
     model, feed = product("Conv(x, w, bias)")
     [actual] = run(rewritten(rounded_operands, model), feed)
     np.testing.assert_array_equal(actual, in_tf32(model, feed, is_split=False))
@@ -54,3 +54,7 @@ def test_only_an_images_convolution_is_rounded_ahead():
         "g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) { y = Conv(x, w) }", w=normal(8, 8, 1, 1)
     )
     assert ops(rewritten(rounded_operands, wide)) == ["Conv"]
+    text = "g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) {{ y = Conv<group = {}>(x, w) }}"
+    grouped, depthwise = (parse(text.format(n), w=normal(8, 8 // n, 1, 1)) for n in (2, 8))
+    assert "Clip" in ops(rewritten(rounded_operands, grouped))
+    assert ops(rewritten(rounded_operands, depthwise)) == ["Conv"]

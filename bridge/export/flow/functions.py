@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import gc
+import inspect
 import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -90,11 +91,20 @@ class Rewrites:
                 continue
             if key not in self._known:
                 tree = _source_of(site)
-                holders = gc.get_referrers(site.code) if tree else ()
-                functions = [each for each in holders if isinstance(each, FunctionType)]
-                self._known[key] = _Rewrite(site.code, tree, functions) if tree else None
+                self._known[key] = _Rewrite(site.code, tree, _functions_of(site)) if tree else None
             return self._known[key]
         return None
+
+
+def _functions_of(site: Site) -> list[FunctionType]:
+    """After `gc.freeze()`, which servers call before they fork, only its name leads to one."""
+    owner, *path = site.code.co_qualname.split(".")
+    named = site.scope.get(owner)
+    for name in path:
+        named = inspect.getattr_static(named, name, None)
+    named = inspect.unwrap(getattr(named, "fget", named))
+    found = [each for each in (*gc.get_referrers(site.code), named) if type(each) is FunctionType]
+    return [function for function in dict.fromkeys(found) if function.__code__ is site.code]
 
 
 def _holds(code: CodeType, line: int) -> bool:

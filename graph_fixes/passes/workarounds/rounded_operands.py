@@ -1,11 +1,11 @@
-"""Rounds the operands of a float32 convolution of an image's few channels to TF32.
+"""Rounds the operands of a float32 convolution of few channels, or of groups, to TF32.
 
     y = self.stem(image)        # 3 channels
 
     before: Conv
     after:  Conv of both operands, rounded to 10 bits
 
-TensorRT-RTX's kernel for it cuts the other bits off. That makes every result 0.07% too small, an
+TensorRT-RTX's kernels for these cut the other bits off. That makes every result 0.07% too small, an
 error 2.6 times that of rounding, which later layers do not average out.
 """
 
@@ -28,7 +28,8 @@ def rounded_operands(node: gs.Node, edit: Rewriter) -> Replacement:
     weights = query.constant(node.inputs[1])
     if weights is None or weights.dtype != np.float32 or query.has_tag(node.outputs[0], _ROUNDED):
         return None
-    if weights.ndim != 4 or weights.shape[1] not in _CHANNELS or node.attrs.get("group", 1) > 1:
+    has_groups = node.attrs.get("group", 1) > 1 and weights.shape[1] > 1
+    if weights.ndim != 4 or not (has_groups or weights.shape[1] in _CHANNELS):
         return None
     operands = [rounded(tensor, edit) for tensor in node.inputs[:2]]
     return edit.tagged(edit.copy(node, [*operands, *node.inputs[2:]])[0], _ROUNDED)

@@ -1,5 +1,6 @@
 """Asserts, branches on counts, and loops over a dynamic length."""
 
+import gc
 import warnings
 
 import pytest
@@ -21,6 +22,13 @@ def best_or_default(x):
     if len(sure) > 2 and sure.shape[0] < 5:
         return sure[sure[:, 1].argmax()][None] * sure[2], sure[sure[:, 1].topk(3).indices]
     return sure.amax(0, keepdim=True), sure
+
+
+class Sure(nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        sure = x[x[:, 0] > 0]
+        return sure.amax(0) if len(sure) else x[0]
 
 
 def by_group(x):
@@ -60,6 +68,15 @@ def test_a_branch_on_a_count_is_right_at_every_count(model):
                 x = torch.randn(n, 3).abs() + 1
                 x[torch.randperm(n)[count:], :2] *= -1
                 assert_matches(engine, model, x)
+
+
+def test_a_function_is_found_in_a_process_that_froze_its_objects():
+    gc.freeze()
+    try:
+        with runnable(Sure(), (torch.randn(5, 3),), **ROWS) as engine:
+            assert_matches(engine, Sure(), -torch.ones(4, 3))
+    finally:
+        gc.unfreeze()
 
 
 def test_sides_that_cannot_be_joined_are_refused_at_the_branch():

@@ -32,6 +32,19 @@ class Slotted:
         self.count = 0
 
 
+class Hiding(Slotted):
+    count = property(lambda self: object())
+
+    def __init__(self):
+        pass
+
+
+def test_a_slot_behind_a_property_is_left_alone():
+    model = nn.Linear(4, 4)
+    model.helper = Hiding()
+    assert export(model, Request((X,))).model.graph.nodes
+
+
 class Model(nn.Module):
     shared = 0
 

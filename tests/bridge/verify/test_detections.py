@@ -53,3 +53,31 @@ def test_only_rows_that_hang_on_a_near_tie_may_move_come_or_go(judged, rows, sta
 
 def test_a_box_in_another_place_is_wrong(judged):
     assert judged(list(range(8)), BOXES + 3 * (np.arange(10) == 1)[:, None].astype("f4")) == FAILED
+
+
+QUERIES = """g (float[2, 40] x, float[2, 40, 3] all) => (float[2, 32, 3] rows)
+    <int64[1] most = {32}, int64[1] last = {2}> {
+    s = MatMul(x, w) best, places = TopK(s, most) column = Unsqueeze(places, last)
+    rows = GatherND<batch_dims=1>(all, column) }"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({3: 5, 4: 3, 5: 4}, PASSED),
+        ({31: 32}, PASSED),
+        ({10: 11, 11: 10}, FAILED),
+        ({30: 35}, FAILED),
+        ({30: 70, 31: 71}, FAILED),
+    ],
+)
+def test_queries_may_change_places_only_where_their_scores_nearly_tie(changes, status):
+    scores = np.linspace(2, 1, 40, dtype="f4")
+    scores[4:6], scores[32] = scores[3] - [1e-5, 2e-5], scores[31] - 1e-5
+    example = np.stack([scores] * 2), np.random.default_rng(0).normal(size=(2, 40, 3)).astype("f4")
+    exported = export(parse(QUERIES, w=np.eye(40, dtype="f4")), Request(example))
+    (verifier := Verifier(exported, None, None)).gather_valid_cases()
+    rows = example[1][:, :32].copy()
+    rows[0, list(changes)] = example[1].reshape(80, 3)[list(changes.values())]
+    outcome = verifier.judge("engine", verifier.cases[0], [rows], verifier.tolerance("fp32"))
+    assert outcome.check.status == status

@@ -29,6 +29,18 @@ def test_a_wrong_pass_is_named_with_the_line_it_rewrote(tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+def test_a_model_that_magnifies_rounding_is_told_so():
+    layer = torch.nn.Linear(64, 64)
+
+    def model(x):
+        for _ in range(14):
+            x = torch.sin(6 * layer(x))
+        return x
+
+    with pytest.raises(bridge.VerificationError, match="magnifies rounding"):
+        convert(model, (torch.randn(4, 64),))
+
+
 def test_listed_sizes_are_checked_in_place_of_the_profiles():
     def checked(*sizes):
         options = {"check_sizes": [{"seq": size} for size in sizes]}

@@ -33,6 +33,11 @@ def test_others_are_left_alone(settings):
     assert ops(rewritten(wide_sums, product(**settings))) == ["Gemm"]
 
 
+def test_a_large_model_is_widened_at_any_number_of_rows():
+    result = rewritten(wide_sums, product(rows="n", depth=160_000))
+    assert ops(result) == ["Cast", "Cast", "Gemm", "Cast", "Add"]
+
+
 @pytest.mark.gpu
 def test_an_engine_is_about_as_exact_as_pytorch_in_float16():
     model, x = torch.nn.Linear(3072, 768).cuda(), torch.randn(128, 3072, device="cuda")
