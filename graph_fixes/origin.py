@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ _FRAME = re.compile(
 _TORCH_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\]torch[/\\]|^torch[/\\]")
 # The whole trace of a node that torch adds after tracing, such as one that reads a size.
 _INSERTED_BY_TORCH = re.compile(r'\A\s*File "[^"]*torch[/\\]fx[/\\]passes[/\\]')
-_PACKAGE_ROOT = Path(__file__).parent.parent
+_PACKAGE_ROOT = Path(os.path.normpath(__file__)).parent.parent
 _OWN_FOLDERS = tuple(f"{_PACKAGE_ROOT / name}/" for name in ("bridge", "graph_fixes"))
 
 
@@ -67,8 +68,10 @@ class Origin:
         return cls(file, int(frame["line"]), (frame["text"] or "").strip(), module)
 
 
+@lru_cache(maxsize=4096)
 def _is_generated_or_ours(file: str) -> bool:
-    return file.startswith((*_OWN_FOLDERS, "<eval_with_key>", "<frozen"))
+    """A frame's file is spelled as on `sys.path`, perhaps with "." or ".." in it."""
+    return os.path.normpath(file).startswith((*_OWN_FOLDERS, "<eval_with_key>", "<frozen"))
 
 
 def is_user_file(file: str) -> bool:

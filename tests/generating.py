@@ -5,6 +5,8 @@ import contextlib
 import torch
 import transformers
 
+from models import HAS_GPU
+
 # Weights this large make the next token depend on the whole context.
 SHARED = {"vocab_size": 200, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 LAYERS = {
@@ -71,4 +73,22 @@ def assert_same_tokens(model, lm, inputs, **settings):
     torch.manual_seed(1)
     expected = model.generate(**inputs, **settings)
     torch.manual_seed(1)
-    assert lm.generate(**inputs, **settings).tolist() == expected.tolist()
+    actual = lm.generate(**inputs, **settings)
+    is_greedy = not settings.keys() & {"num_beams", "do_sample"}
+    if HAS_GPU and is_greedy and actual.tolist() != expected.tolist():
+        right = model.generate(
+            **inputs, **settings, return_dict_in_generate=True, output_scores=True
+        )
+        _assert_only_ties_differ(actual.cpu(), right.sequences, torch.stack(right.scores, 1))
+    else:
+        assert actual.tolist() == expected.tolist()
+
+
+def _assert_only_ties_differ(actual, expected, scores):
+    """TF32 may tip a row where PyTorch's best two agree to about three digits."""
+    start = expected.shape[1] - scores.shape[1]
+    for found, right, own in zip(actual[:, start:], expected[:, start:], scores, strict=True):
+        for token, best, step in zip(found, right, own, strict=False):
+            if token != best:
+                assert step[best] - step[token] < 3e-3 * step[best].abs()
+                break

@@ -34,7 +34,11 @@ def check(path, sentences):
         symbols = f"^_{'_'.join(unicodedata.normalize('NFD', phonemes))}_$"
         ids = np.int64([[config["phoneme_id_map"][symbol][0] for symbol in symbols]])
         # The scales are those of the noise, the pace and the noise of durations.
-        return {"input": ids, "input_lengths": np.int64(ids.shape[1:]), "scales": np.float32([0, 1, 0])}
+        return {
+            "input": ids,
+            "input_lengths": np.int64(ids.shape[1:]),
+            "scales": np.float32([0, 1, 0]),
+        }
 
     calls = [call(line) for line in sentences.splitlines()]
     profiles = {"batch_size": 1, "phonemes": (3, calls[0]["input"].shape[1], 160)}

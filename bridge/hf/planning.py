@@ -32,6 +32,8 @@ from bridge.verify.graph_runner import lacks_kernel
 from bridge.verify.padded_runs import NAN, on_onnxruntime
 from graph_fixes.padded.buckets import NotPaddedError
 
+# Each takes nearly a gigabyte. More would be the peak of a large model's conversion.
+_BUILDERS = 5
 _WITHOUT = "There are no plans of fixed shapes, so a step compiles when it first meets a size: "
 
 
@@ -52,7 +54,7 @@ class Planning:
         if choice.affordable(graph_fixes.load(self._graph, trust_shapes=True)) < len(boxes):
             report.notes.append(f"{_WITHOUT}each would hold a copy of the weights.")
             return manifest
-        with BucketJob(self._graph, boxes, profiles, self._target, self._options) as job:
+        with BucketJob(self._graph, boxes, profiles, self._target, self._options, _BUILDERS) as job:
             buckets = job.result(earlier_seconds=sum(report.seconds.values()))
         report.notes += job.problems[:3]
         if buckets is None:

@@ -84,7 +84,7 @@ class Detections:
         self, case: Case, outputs: Outputs, tolerance: Tolerance
     ) -> tuple[dict[str, np.ndarray], int]:
         """The lists that rounding accounts for, in the expected order; the rows changed."""
-        aligned, changed = {}, 0
+        aligned, changed = dict[str, np.ndarray](), 0
         for names in self._lists(self._signature.result, case, outputs):
             rows, count = self._aligned(case, outputs, tolerance, partial(_columns, names))
             aligned |= rows
@@ -123,9 +123,10 @@ class Detections:
         found = pair(actual)
         if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
             return {}, 0
-        if found.changed or found.moves.any():
-            if not _is_like(found, [pair(pick(run)) for run in self._runs(case, tolerance.ties)]):
-                return {}, 0
+        is_plain = not found.changed and not found.moves.any()
+        runs = [] if is_plain else self._runs(case, tolerance.ties)
+        if not is_plain and not _is_like(found, [pair(pick(run)) for run in runs]):
+            return {}, 0
         aligned = {name: rows.copy() for name, rows in expected.items()}
         for name, rows in aligned.items():
             rows[~found.lost] = actual[name][found.partners[~found.lost]]

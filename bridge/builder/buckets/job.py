@@ -40,6 +40,7 @@ class BucketJob:
         profiles: Sequence[Profile],
         target: Target,
         options: Options,
+        most_processes: int | None = None,
     ) -> None:
         self._graph, self._boxes, self._profiles = graph, boxes, profiles
         self._start, self._timeout = time.monotonic(), options.build_timeout
@@ -55,7 +56,8 @@ class BucketJob:
             "skip_passes": list(options.skip_passes),
         }
         try:
-            for index in range(min(len(boxes), _most_processes(options.device or 0))):
+            count = min(most_processes or len(boxes), len(boxes))
+            for index in range(min(count, _most_processes(options.device or 0))):
                 log = self._workspace.path / f"{index}.log"
                 self._children.append(process.start("bridge.builder.buckets.child", request, log))
         except BaseException as error:

@@ -99,7 +99,7 @@ class Rewrites:
 def _functions_of(site: Site) -> list[FunctionType]:
     """After `gc.freeze()`, which servers call before they fork, only its name leads to one."""
     owner, *path = site.code.co_qualname.split(".")
-    named = site.scope.get(owner)
+    named: Any = site.scope.get(owner)
     for name in path:
         named = inspect.getattr_static(named, name, None)
     named = inspect.unwrap(getattr(named, "fget", named))

@@ -20,6 +20,7 @@ from collections.abc import Sequence
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.passes.speed.wide_sums import WIDE_SUM
 from graph_fixes.products import PRODUCTS, depth_and_width, has_dynamic_rows, with_bias
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
@@ -60,7 +61,9 @@ def _remainders_by_node(graph: gs.Graph) -> dict[str, int]:
     for node in filter(has_dynamic_rows, graph.nodes):
         # Quantized operands must reach their product as they are.
         is_quantized = any(query.producer(tensor, "DequantizeLinear") for tensor in node.inputs)
-        if not is_quantized and not query.has_tag(node.inputs[0], _LONGER):
+        # A pad between the casts of a wide sum would make the builder store float32 weights.
+        is_done = query.has_tag(node.inputs[0], _LONGER) or query.has_tag(node.outputs[0], WIDE_SUM)
+        if not is_quantized and not is_done:
             siblings[node.inputs[0].name].append(node)
     remainders = _remainders(list(dict.fromkeys(map(_kind, siblings.values()))))
     return {

@@ -43,3 +43,16 @@ def test_an_engine_is_about_as_exact_as_pytorch_in_float16():
     model, x = torch.nn.Linear(3072, 768).cuda(), torch.randn(128, 3072, device="cuda")
     engine, exact = convert(model, (x,), precision="fp16"), model(x)
     assert (engine(x) - exact).norm() < 1.5 * (model.half()(x.half()) - exact).norm()
+
+
+def test_wide_sums_of_varying_rows_leave_the_plans_weights_narrow(tmp_path, monkeypatch):
+    monkeypatch.setattr("graph_fixes.passes.speed.wide_sums._MANY_TERMS", 0)
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 1280), torch.nn.Linear(1280, 1024)).half()
+    sizes = {"dynamic_shapes": ({0: "n"},), "profiles": {"n": (1, 2, 64)}}
+    options = {"buckets": False, "verify": False}
+    with pytest.warns(match="verif"):
+        engine = convert(
+            model, (torch.randn(2, 1024).half(),), **sizes, options=options, output_dir=tmp_path
+        )
+    assert {"distinct_rows", "wide_sums"} <= {record.name for record in engine.report.passes}
+    assert (tmp_path / "model.plan").stat().st_size < 1.2 * 2 * 2 * 1024 * 1280
