@@ -58,15 +58,18 @@ def keep_plugins(paths: Sequence[str | os.PathLike[str]], folder: Path) -> tuple
     return names
 
 
-def seal(folder: Path, manifest: Manifest, report: Report) -> None:
+def seal(folder: Path, manifest: Manifest, report: Report, unchanged: Sequence[str] = ()) -> None:
     """Write the reports, and `manifest` with the checksums of all that `folder` now holds."""
     from bridge.report.page import render
 
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2))
     (folder / PAGE_FILE).write_text(render(report), encoding="utf-8")
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    names = sorted({path.as_posix() for path in paths} - {MANIFEST_FILE})
-    replace(manifest, files=integrity.checksums(folder, names)).write(folder)
+    lasting = (path for path in paths if not path.name.startswith(bucket_files.PARSER_COPIES))
+    names = sorted({path.as_posix() for path in lasting} - {MANIFEST_FILE})
+    known = {name: manifest.files[name] for name in names if name in unchanged}
+    files = known | integrity.checksums(folder, [name for name in names if name not in known])
+    replace(manifest, files=dict(sorted(files.items()))).write(folder)
 
 
 def verifications(manifest: Manifest, report: Report) -> tuple[Verification, ...]:

@@ -12,16 +12,17 @@ import torch
 from bridge import bundle, shapes
 from bridge.bundle.write import verifications, writing
 from bridge.errors import BridgeError, ExportError, UsageError
-from bridge.export import failures
+from bridge.export import Request, failures
 from bridge.export.scope import borrowed
 from bridge.hf import folder
 from bridge.hf.decoder import Decoder
 from bridge.hf.examples import Sources, Steps
 from bridge.hf.planning import Planning
+from bridge.hf.room_builds import RoomBuilds
 from bridge.hf.rooms import Room, Rooms
 from bridge.hf.step import Encoder
 from bridge.options import Options
-from bridge.pipeline import export_and_build
+from bridge.pipeline import convert, export_and_build
 from bridge.report.progress import Stages
 from bridge.runtime import Engine
 
@@ -92,7 +93,12 @@ class Conversion:
         )
         return self._encoder
 
-    def decoder(self, steps: Steps, ranges: dict[str, shapes.Range]) -> Engine:
+    def decoder(self, steps: Steps, ranges: dict[str, shapes.Range]) -> tuple[Engine, Decoder]:
+        with RoomBuilds(self._options) as builds:
+            engine = self._engine(steps, ranges, builds)
+            return engine, self._finish(engine, steps, builds)
+
+    def _engine(self, steps: Steps, ranges: dict[str, shapes.Range], builds: RoomBuilds) -> Engine:
         own = Rooms.of(ranges)
         _require_room(steps.past, own.batches[-1] * own.windows[-1])
         sizes = _checked_rooms(own)
@@ -101,31 +107,25 @@ class Conversion:
         axes.append([{**rows, 2: "window"}] * len(steps.past))
         if steps.cross:
             axes += [[{**rows, 2: "source"}] * len(steps.cross), {**rows, 1: "source"}]
-        return export_and_build(
-            steps.step,
-            # Ranges are measured on it, and a sequence's first token reaches the largest values.
-            steps(*sizes[0], is_first=True),
-            dynamic_shapes=axes,
-            profiles=ranges,
-            make_inputs=steps,
-            precision=self._precision,
-            # The engine's own buckets and CUDA graphs would each hold a copy of the cache.
-            options=replace(
-                self._options,
-                max_cuda_graphs=0,
-                buckets=False,
-                check_sizes=self._options.check_sizes or [room.sizes for room in sizes],
-            ),
+        # The engine's own buckets and CUDA graphs would each hold a copy of the cache.
+        options = replace(
+            self._options,
+            max_cuda_graphs=0,
+            buckets=False,
+            check_sizes=self._options.check_sizes or [room.sizes for room in sizes],
         )
+        # Ranges are measured on it, and a sequence's first token reaches the largest values.
+        request = Request(steps(*sizes[0], is_first=True), None, axes, ranges, options=options)
+        return convert(steps.step, request, steps, self._precision, on_built=builds.start)
 
-    def finish(self, engine: Engine, steps: Steps) -> Decoder:
+    def _finish(self, engine: Engine, steps: Steps, builds: RoomBuilds) -> Decoder:
         """Completes the decoder's bundle where it lies, and puts a copy in its place."""
         own, report, options = engine.path, engine.report, self._options
         assert own is not None
         stages, decoder = Stages(verbose=options.verbose), Decoder(engine)
-        options = replace(options, device=engine.backend.device or options.device)
         with stages("buckets", "building and checking the steps"):
-            manifest = Planning(engine, decoder, steps, options).add_to(bundle.Manifest.read(own))
+            planning = Planning(engine, decoder, steps, options)
+            manifest = planning.add_to(bundle.Manifest.read(own), builds)
         report.model = type(self._model).__name__
         report.seconds["buckets"] = report.seconds.get("buckets", 0.0) + stages.seconds["buckets"]
         with stages("bundle", "writing the bundle"), writing(self._destination or own):
@@ -133,7 +133,9 @@ class Conversion:
             if self._encoder is not None and self._encoder.path is not None:
                 bundle.publish(self._encoder.path, own / folder.ENCODER)
                 report.notes.append(f"This is the decoder. {folder.ENCODER}/ has its own report.")
-            bundle.seal(own, replace(manifest, verified=verifications(manifest, report)), report)
+            manifest = replace(manifest, verified=verifications(manifest, report))
+            large = [f"{bundle.GRAPH_FILE}.data", *(plan.file for plan in manifest.plans)]
+            bundle.seal(own, manifest, report, unchanged=large)
             if self._destination is not None:
                 bundle.publish(own, self._destination)
                 engine.path = self._destination.absolute()

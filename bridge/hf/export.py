@@ -60,8 +60,8 @@ def export_causal_lm(
     max_length = _length("max_length", max_length, 2, model.config.get_text_config(decoder=True))
     ranges = _ranges(max_batch, max_length, _LONGEST_PIECE)
     steps = job.steps(None, max_length, max_length)
-    engine = job.decoder(steps, ranges)
-    return CausalLM(engine, model.generation_config, model.config, job.finish(engine, steps))
+    engine, decoder = job.decoder(steps, ranges)
+    return CausalLM(engine, model.generation_config, model.config, decoder)
 
 
 def export_seq2seq(
@@ -107,8 +107,7 @@ def export_seq2seq(
         steps = job.steps(sources, max_length, min(max_length, max(most, 2)))
         ranges["source"] = (min(most, _SHORTEST_SOURCE),) * 2 + (most,)
     encoder = job.encoder(sources, steps, Rooms.of(ranges))
-    engine = job.decoder(steps, ranges)
-    decoder = job.finish(engine, steps)
+    engine, decoder = job.decoder(steps, ranges)
     return class_for(model.config)(encoder, engine, decoder, model.config, model.generation_config)
 
 

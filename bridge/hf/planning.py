@@ -16,13 +16,13 @@ import graph_fixes
 from bridge import bundle, shapes
 from bridge.builder.buckets import choice
 from bridge.builder.buckets.graph import bucket_graph
-from bridge.builder.buckets.job import BucketJob
 from bridge.bundle.integrity import checksums
 from bridge.errors import BundleError, RunError, summary
 from bridge.export.scope import borrowed
 from bridge.fix import target_for
 from bridge.hf.decoder import Decoder
 from bridge.hf.examples import Steps
+from bridge.hf.room_builds import WITHOUT, RoomBuilds, box_of
 from bridge.hf.rooms import Room
 from bridge.options import Options, Tolerance
 from bridge.report import FAILED, Check
@@ -31,10 +31,6 @@ from bridge.verify.cases import Case, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel
 from bridge.verify.padded_runs import NAN, on_onnxruntime
 from graph_fixes.padded.buckets import NotPaddedError
-
-# Each takes nearly a gigabyte. More would be the peak of a large model's conversion.
-_BUILDERS = 5
-_WITHOUT = "There are no plans of fixed shapes, so a step compiles when it first meets a size: "
 
 
 class Planning:
@@ -45,18 +41,10 @@ class Planning:
         self._graph = self._folder / bundle.GRAPH_FILE
         self._target = target_for(engine.profiles, options)
 
-    def add_to(self, manifest: bundle.Manifest) -> bundle.Manifest:
+    def add_to(self, manifest: bundle.Manifest, builds: RoomBuilds) -> bundle.Manifest:
         """The plans go into the engine's folder and into the decoder."""
-        if self._options.buckets is False or not self._target.quirks.compiles_on_load:
-            return manifest
         report, profiles = self._engine.report, self._engine.profiles
-        boxes = list(map(_box, self._decoder.rooms.all()))
-        if choice.affordable(graph_fixes.load(self._graph, trust_shapes=True)) < len(boxes):
-            report.notes.append(f"{_WITHOUT}each would hold a copy of the weights.")
-            return manifest
-        with BucketJob(self._graph, boxes, profiles, self._target, self._options, _BUILDERS) as job:
-            buckets = job.result(earlier_seconds=sum(report.seconds.values()))
-        report.notes += job.problems[:3]
+        buckets = builds.result(self._engine, self._graph)
         if buckets is None:
             return manifest
         kernels = self._folder.glob(f"{bucket_files.FOLDER}/*.kernels")
@@ -65,9 +53,11 @@ class Planning:
         if failure := self._failure(planned):
             self._decoder.calls.clear()
             shutil.rmtree(self._folder / bucket_files.FOLDER)
-            report.notes.append(_WITHOUT + failure)
+            report.notes.append(WITHOUT + failure)
             return manifest
-        report.buckets = choice.Choice(boxes).records(buckets, profiles)
+        report.buckets = choice.Choice(list(map(box_of, self._decoder.rooms.all()))).records(
+            buckets, profiles
+        )
         return planned
 
     def _failure(self, manifest: bundle.Manifest) -> str:
@@ -99,7 +89,7 @@ class Planning:
         room = Room(1, 1, rooms.windows[-1], rooms.sources[0])
         inputs, case = self._case(room)
         source = graph_fixes.load(self._graph, trust_shapes=True)
-        model, padding = bucket_graph(source, _box(room), self._target, self._options.skip_passes)
+        model, padding = bucket_graph(source, box_of(room), self._target, self._options.skip_passes)
         with on_onnxruntime(model, padding, engine.signature, engine.profiles) as with_fill:
             outputs = with_fill(NAN)(list(map(arrays.to_numpy, inputs)))
         yield judge("padding", case, outputs, tolerance).check
@@ -111,7 +101,3 @@ class Planning:
         case = Case(room.sizes, [], {name: arrays.to_numpy(t) for name, t in expected.items()})
         set_typical_magnitudes([case])
         return [t for part in arguments for t in (part if isinstance(part, list) else [part])], case
-
-
-def _box(room: Room) -> choice.Box:
-    return {name: (size, size) for name, size in room.sizes.items()}

@@ -20,7 +20,7 @@ from bridge.fix import chosen_passes, fix
 from bridge.fix.dispensable import without_failing_passes
 from bridge.options import Options, require_choice
 from bridge.pipeline import choice
-from bridge.pipeline.attempt import Attempts, Candidate
+from bridge.pipeline.attempt import Attempts, Candidate, OnBuilt
 from bridge.pipeline.evidence import Evidence
 from bridge.pipeline.reuse import Entry
 from bridge.report import Report, Side
@@ -55,11 +55,24 @@ def export_and_build(
         options: The rarer settings.
     """
     options = Options() if options is None else options
+    request = Request(args, kwargs, dynamic_shapes, profiles, options=options)
+    return convert(model, request, make_inputs, precision, output_dir)
+
+
+def convert(
+    model: Any,
+    request: Request,
+    make_inputs: Callable[..., Any] | None,
+    precision: str | None,
+    output_dir: str | os.PathLike[str] | None = None,
+    on_built: OnBuilt | None = None,
+) -> Engine:
+    """`on_built` hears of each engine ahead of its checks, and not of one from the cache."""
     if not isinstance(output_dir, str | os.PathLike | None):
         raise UsageError(f"output_dir is {output_dir!r}; give a folder's path.")
     destination = None if output_dir is None else Path(output_dir).expanduser()
-    library = _check_arguments(precision, destination, options)
-    request = Request(args, kwargs, dynamic_shapes, profiles, library.opset, options)
+    options = request.options
+    request = replace(request, opset=_check_arguments(precision, destination, options).opset)
     stages = Stages(verbose=options.verbose)
     with stages("cache", "looking for an earlier result"):
         entry = Entry(model, request, (make_inputs, precision), options)
@@ -70,7 +83,7 @@ def export_and_build(
     # The collector catches up once the builder is at work, where that costs no time.
     with collector_paused() as resume:
         workspace, engine = _convert(
-            model, request, make_inputs, precision, options, stages, on_building=resume
+            model, request, make_inputs, precision, stages, resume, on_built
         )
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
@@ -83,11 +96,12 @@ def _convert(
     request: Request,
     make_inputs: Callable[..., Any] | None,
     precision: str | None,
-    options: Options,
     stages: Stages,
     on_building: Callable[[], None],
+    on_built: OnBuilt | None,
 ) -> tuple[cache.Workspace, Engine]:
     """A finished bundle in a working folder, and its engine."""
+    options = request.options
     chosen_passes(options)  # A wrong name is refused before the export.
     with stages("export", "exporting to ONNX"):
         exported = export(model, request)
@@ -114,7 +128,7 @@ def _convert(
             attempts = Attempts(
                 exported, fixed, passes, verifier, report, options, stages, evidence, on_building
             )
-            return choice.best(attempts, precision)
+            return choice.best(replace(attempts, on_built=on_built), precision)
 
     best = without_failing_passes(checked, options)
     with stages("bundle", "writing the bundle"):

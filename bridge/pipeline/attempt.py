@@ -34,6 +34,8 @@ from graph_fixes.pages import release_pages, share_file
 
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
 _LARGE_BYTES = 2**29
+# Takes an engine and the file of its graph.
+OnBuilt = Callable[[Engine, Path], None]
 
 
 class OutOfRangeError(Exception):
@@ -65,6 +67,7 @@ class Attempts:
     stages: Stages
     evidence: Evidence
     on_building: Callable[[], None] = lambda: None
+    on_built: OnBuilt | None = None
 
     @functools.cached_property
     def out_of_range(self) -> Kept:
@@ -105,6 +108,8 @@ class Attempts:
                 lambda: self._require_accuracy(precision, kept, tolerance),
             )
             on_failure.callback(engine.close)
+            if self.on_built:
+                self.on_built(engine, graph)
             engine.report = replace(
                 self.report,
                 precision=precisions.precision_of(final),

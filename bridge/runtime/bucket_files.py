@@ -10,6 +10,8 @@ from bridge.shapes import Sizes
 from graph_fixes.formulas import Formula
 
 FOLDER = "buckets"
+# The prefix of the files that lie beside the graph while buckets are built.
+PARSER_COPIES = "bucket.parser."
 # The input of a bucket's plan that holds `BucketFile.counts`.
 TRUE_SIZES = "onnx_bridge.true_sizes"
 

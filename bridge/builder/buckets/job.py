@@ -17,14 +17,13 @@ from bridge.builder.buckets.choice import covers
 from bridge.builder.job import settings
 from bridge.errors import BuildError, summary
 from bridge.options import Options
-from bridge.runtime.bucket_files import FOLDER, Buckets
+from bridge.runtime.bucket_files import FOLDER, PARSER_COPIES, Buckets
 from bridge.shapes import Profile
 from bridge.trt import gpus
 from graph_fixes import Target
 
 # Of the host's memory and of the GPU's, for each process.
 _MEMORY_EACH = 3 << 30
-_PARSER_COPIES = "bucket.parser."
 # A builder that hangs on one bucket must not hold up an engine that is otherwise ready.
 _LEAST_PATIENCE, _PATIENCE_FACTOR = 30, 2
 _POLL_SECONDS = 0.02
@@ -51,7 +50,7 @@ class BucketJob:
         request = {
             **settings(options, target),
             "stored": str(graph.absolute()),
-            "prefix": _PARSER_COPIES,
+            "prefix": PARSER_COPIES,
             "boxes": list(boxes),
             "skip_passes": list(options.skip_passes),
         }
@@ -112,7 +111,7 @@ class BucketJob:
     def __exit__(self, *_: object) -> None:
         for child in self._children:
             process.stop(child)
-        for path in self._graph.parent.glob(f"{_PARSER_COPIES}*"):
+        for path in self._graph.parent.glob(f"{PARSER_COPIES}*"):
             path.unlink()
         self._workspace.remove()
 
