@@ -1,12 +1,12 @@
 """TF32, which keeps 10 bits of a float32 product's operands: to imitate it, and to get round it.
 
 A value is the sum of a high part, which TF32 holds exactly, and a low one. Three products of such
-parts give float32's accuracy.
+parts give float32's accuracy, and are spelled as one that is three times as deep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -73,6 +73,41 @@ def split(model: Model, target: Target, names: Collection[str]) -> None:
 
 def _of_parts(node: gs.Node, edit: Builder) -> gs.Tensor:
     first, second = (parts(tensor, edit) for tensor in node.inputs[:2])
-    main = edit.copy(node, [first.high, second.high, *node.inputs[2:]])[0]
-    pairs = [first.low, second.finite_high], [first.finite_high, second.low]
-    return edit.op("Add", main, edit.op("Add", *(edit.copy(node, pair)[0] for pair in pairs)))
+    # The small terms first, which a large sum would round away one by one.
+    lefts = first.low, first.finite_high, first.high
+    rights = second.finite_high, second.low, second.high
+    if (axes := _summed_axes(node)) is None:
+        small = (edit.copy(node, pair)[0] for pair in zip(lefts[:2], rights[:2], strict=True))
+        main = edit.copy(node, [first.high, second.high, *node.inputs[2:]])[0]
+        return edit.op("Add", main, edit.op("Add", *small))
+    groups = node.attrs.get("group", 1)
+    left = _joined(lefts, axes[0], groups, edit)
+    right = _joined(rights, axes[1], 1 if node.op == "Conv" else groups, edit)
+    return edit.copy(node, [left, right, *node.inputs[2:]])[0]
+
+
+def _summed_axes(node: gs.Node) -> tuple[int, int] | None:
+    """Of each operand."""
+    if node.op == "Gemm":
+        return 1 - node.attrs.get("transA", 0), node.attrs.get("transB", 0)
+    if node.op == "MatMul" and (rank := query.rank(node.inputs[1])):
+        return -1, max(rank - 2, 0)
+    if node.op in ("Conv", "ConvTranspose") and query.rank(node.inputs[0]):
+        is_known = query.is_static(node.inputs[0].shape[1:2]) and query.is_static(
+            node.inputs[1].shape
+        )
+        return (1, int(node.op == "Conv")) if is_known else None
+    return None
+
+
+def _joined(tensors: Sequence[gs.Tensor], axis: int, groups: int, edit: Builder) -> gs.Tensor:
+    """Each group's entries stay together."""
+    order = None
+    if groups > 1:
+        places = np.arange(len(tensors) * tensors[0].shape[axis])
+        order = places.reshape(len(tensors), groups, -1).swapaxes(0, 1).ravel()
+    if all(isinstance(tensor, gs.Constant) for tensor in tensors):
+        values = np.concatenate([tensor.values for tensor in tensors], axis)
+        return edit.const(values if order is None else values.take(order, axis))
+    whole = edit.op("Concat", *tensors, axis=axis)
+    return whole if order is None else edit.op("Gather", whole, order, axis=axis)

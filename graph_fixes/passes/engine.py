@@ -16,6 +16,7 @@ from graph_fixes.passes.speed.one_query import one_query
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
+from graph_fixes.passes.speed.wide_attention import wide_attention
 from graph_fixes.passes.speed.wide_sums import wide_sums
 from graph_fixes.passes.tidy.common_nodes import common_nodes
 from graph_fixes.passes.tidy.fold_constants import fold_constants
@@ -59,6 +60,7 @@ ENGINE_PASSES = (
     lost_slice,
     one_query,
     second_query,
+    wide_attention,
     open_attention,
     pointwise_convolutions,
     uniform_bias,

@@ -12,6 +12,9 @@ PRODUCTS = {
     "Gemm<transB = 1, alpha = 2.0>(x, w, bias)": ((8, 32), (8, 32)),
     "Conv(x, w, bias)": ((2, 3, 8, 8), (8, 3, 3, 3)),
     "ConvTranspose(x, w, bias)": ((2, 4, 8), (4, 8, 3)),
+    "Gemm<transA = 1>(x, w)": ((32, 8), (32, 8)),
+    "Conv<group = 2>(x, w, bias)": ((2, 6, 8), (8, 3, 3)),
+    "ConvTranspose<group = 2>(x, w, bias)": ((2, 6, 8), (6, 4, 3)),
     'Einsum<equation = "ij,ik->jk">(x, x)': ((32, 8), (1,)),
 }
 

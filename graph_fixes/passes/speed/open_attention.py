@@ -30,20 +30,29 @@ def open_attention(node: gs.Node, edit: Rewriter) -> Replacement:
 
 def as_products(node: gs.Node, edit: Rewriter) -> gs.Tensor:
     q, k, v = node.inputs[:3]
-    heads, key_heads, width, mask = q.shape[1], k.shape[1], q.shape[3], query.operand(node, 3)
+    heads, key_heads, width = q.shape[1], k.shape[1], q.shape[3]
     if heads != key_heads:
         shared = np.arange(heads) // (heads // key_heads)
         k, v = (edit.op("Gather", tensor, shared, axis=1) for tensor in (k, v))
     scaled = edit.op("Mul", q, node.attrs.get("scale", width**-0.5))
     scores = edit.op("MatMul", scaled, edit.transpose(k, [0, 1, 3, 2]))
-    if node.attrs.get("is_causal"):  # `attention_forms` leaves no mask beside it.
-        rows, columns = (edit.arange(edit.size(tensor, 2)) for tensor in (q, k))
-        mask = edit.op("GreaterOrEqual", edit.unsqueeze(rows, 1), columns)
-    if mask is not None and mask.dtype == np.bool_:
-        scores = edit.op("Where", mask, scores, -np.inf)
-    elif mask is not None:
-        scores = edit.op("Add", scores, mask)
+    scores = masked(scores, mask_of(node, edit), edit)
     return edit.op("MatMul", edit.op("Softmax", scores, axis=-1), v)
+
+
+def mask_of(node: gs.Node, edit: Rewriter) -> gs.Tensor | None:
+    if not node.attrs.get("is_causal"):  # `attention_forms` leaves no mask beside that flag.
+        return query.operand(node, 3)
+    rows, columns = (edit.arange(edit.size(tensor, 2)) for tensor in node.inputs[:2])
+    return edit.op("GreaterOrEqual", edit.unsqueeze(rows, 1), columns)
+
+
+def masked(scores: gs.Tensor, mask: gs.Tensor | None, edit: Rewriter) -> gs.Tensor:
+    if mask is None:
+        return scores
+    if mask.dtype == np.bool_:
+        return edit.op("Where", mask, scores, -np.inf)
+    return edit.op("Add", scores, mask)
 
 
 def has_heads(node: gs.Node) -> bool:

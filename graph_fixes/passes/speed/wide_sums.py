@@ -8,7 +8,7 @@
 TensorRT-RTX adds a float16 product's terms in float16, and PyTorch in float32. That is where our
 error exceeded PyTorch's. The builder reads these casts as a float16 product with a wide sum, which
 is no slower as long as the product is bound by reading its weight. A large model would miss its
-tolerance without them, so it gets them where the number of rows varies too.
+tolerance without them, so it gets them at any number of rows.
 """
 
 from __future__ import annotations
@@ -35,19 +35,20 @@ WIDE_SUM = "wide_sum"
 def wide_sums(node: gs.Node, edit: Rewriter) -> Replacement:
     if not edit.target.quirks.fuses_plain_forms or not edit.is_in_main_graph:
         return None
-    if "terms" not in edit.memory:
-        edit.memory["terms"] = sum(map(_depth, edit.model.graph.nodes))
-    rows, weight = node.inputs[:2]
-    if _depth(node) < _LEAST_DEPTH:
-        return None
-    if query.is_static(rows.shape):
-        if math.prod(rows.shape[:-1]) > _MOST_ROWS:
-            return None
-    elif edit.memory["terms"] < _MANY_TERMS:
+    is_large, (rows, weight) = is_large_model(edit), node.inputs[:2]
+    has_few_rows = query.is_static(rows.shape) and math.prod(rows.shape[:-1]) <= _MOST_ROWS
+    if _depth(node) < _LEAST_DEPTH or not (has_few_rows or is_large):
         return None
     wide = (edit.cast(tensor, np.float32) for tensor in (rows, weight))
     product = edit.tagged(edit.op(node.op, *wide, **node.attrs), WIDE_SUM)
     return with_bias(edit.cast(product, np.float16), node, edit)
+
+
+def is_large_model(edit: Rewriter) -> bool:
+    """To be asked before the rule has changed a product."""
+    if "terms" not in edit.memory:
+        edit.memory["terms"] = sum(map(_depth, edit.model.graph.nodes))
+    return bool(edit.memory["terms"] >= _MANY_TERMS)
 
 
 def _depth(node: gs.Node) -> int:

@@ -17,6 +17,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.passes.speed.wide_sums import WIDE_SUM
 from graph_fixes.products import PRODUCTS, scaled, with_bias
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
@@ -53,8 +54,9 @@ def _is_small(node: gs.Node) -> bool:
     (a, b), result = node.inputs[:2], node.outputs[0]
     if a.dtype != np.float32 or any((query.rank(tensor) or 0) < 2 for tensor in (a, b, result)):
         return False
-    if query.producer(b, "Cast") and isinstance(b.inputs[0].inputs[0], gs.Constant):
-        return False  # `wide_sums` made it, of operands that TF32 holds exactly.
+    is_cast = query.producer(b, "Cast") and isinstance(b.inputs[0].inputs[0], gs.Constant)
+    if is_cast or query.has_tag(result, WIDE_SUM):
+        return False  # TF32 holds half-precision operands exactly.
     length = a.shape[0 if node.attrs.get("transA") else -1]
     if not isinstance(length, int) or length == 0:
         return False
