@@ -78,7 +78,7 @@ def convert(
         entry = Entry(model, request, (make_inputs, precision), options)
         restored = entry.restore()
     if restored is not None:
-        restored[1].report.warn_if_unverified()
+        restored[1].report.warn_if_unverified(depth=2)
         return _deliver(*restored, destination, options, model)
     # The collector catches up once the builder is at work, where that costs no time.
     with collector_paused() as resume:
@@ -87,7 +87,7 @@ def convert(
         )
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
-    engine.report.warn_if_unverified()
+    engine.report.warn_if_unverified(depth=2)
     return _deliver(workspace, engine, destination, options, model)
 
 

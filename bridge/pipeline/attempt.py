@@ -68,12 +68,18 @@ class Attempts:
     evidence: Evidence
     on_building: Callable[[], None] = lambda: None
     on_built: OnBuilt | None = None
+    _failed: tuple[Sequence[EngineGraph], Engine] | None = None
 
     @functools.cached_property
     def out_of_range(self) -> Kept:
         fixed = self.fixed
         with self.stages("precision", "measuring the ranges of values"):
             return precisions.out_of_range(fixed.model, fixed.signature, [self.exported.example])
+
+    def blame_passes(self, tolerance: Tolerance) -> None:
+        """Raises if a pass made the last engine wrong. It is slow, so other cures come first."""
+        if self._failed:
+            check_engine_graphs(self._failed[0], self.verifier, self._failed[1], tolerance)
 
     def _require_range(self, precision: str | None, kept: Kept) -> None:
         if precision == "fp16" and self.out_of_range.keys() - kept.keys():
@@ -238,10 +244,9 @@ class Attempts:
                 check_engine_graphs(graphs, self.verifier, engine, tolerance)
             try:
                 self.verifier.check_engine(engine, final, tolerance, was_converted=was_converted)
-            except VerificationError as error:
+            except VerificationError:
                 self._check_graph()
-                if error.stage == "engine":
-                    check_engine_graphs(graphs, self.verifier, engine, tolerance)
+                self._failed = graphs, engine
                 raise
 
 

@@ -74,6 +74,7 @@ def _mended(
         except VerificationError as error:
             if error.stage in _ROUNDING_STAGES and (case := attempts.verifier.failed):
                 if (more := _exact_products(attempts, case, precision, kept, tolerance)) == kept:
+                    attempts.blame_passes(tolerance)
                     raise
                 kept = more
                 continue

@@ -119,12 +119,13 @@ class Report:
         more = f" and {rest} more" if rest > 0 else ""
         return f"{self.reference} rejected the inputs at {named}{more}"
 
-    def warn_if_unverified(self) -> None:
-        """At the line that called our caller."""
+    def warn_if_unverified(self, depth: int = 1) -> None:
+        """At the line that called us through that many functions."""
         if not any(check.status == PASSED for check in self.checks):
             reasons = dict.fromkeys(check.note for check in self.checks)
             why = next(iter(reasons), "verification is turned off")
-            warnings.warn(f"{self.model} is not verified, since no check ran: {why}", stacklevel=3)
+            text = f"{self.model} is not verified, since no check ran: {why}"
+            warnings.warn(text, stacklevel=2 + depth)
 
     def _kept_lines(self) -> list[str]:
         """A reason that holds for many lines is given once. The page lists them all."""

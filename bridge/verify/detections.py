@@ -7,11 +7,13 @@ off by as much as rounding allows shows which may come and go. The others have n
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -123,10 +125,11 @@ class Detections:
         found = pair(actual)
         if found.changed > max(_MOST_SHARE * len(found.partners), _FEW_ROWS):
             return {}, 0
-        is_plain = not found.changed and not found.moves.any()
-        runs = [] if is_plain else self._runs(case, tolerance.ties)
-        if not is_plain and not _is_like(found, [pair(pick(run)) for run in runs]):
-            return {}, 0
+        if found.changed or found.moves.any():
+            runs = (pair(pick(run)) for run in self._runs(case, tolerance.ties))
+            # More runs only excuse more, so the first few may do.
+            if not any(_is_like(found, so_far) for so_far in accumulate([run] for run in runs)):
+                return {}, 0
         aligned = {name: rows.copy() for name, rows in expected.items()}
         for name, rows in aligned.items():
             rows[~found.lost] = actual[name][found.partners[~found.lost]]
@@ -137,6 +140,10 @@ class Detections:
         shape = next(spec.shape for spec in self._signature.outputs if spec.name == name)
         is_counted = shape and (shape[0] is None or _FROM_DATA.search(str(shape[0])))
         return bool(is_counted and any(map(query.is_suppression, self._model.graph.nodes)))
+
+    def has_rows(self, name: str) -> bool:
+        """Whether the output is compared here, and not element by element."""
+        return self.is_column(name) or name in self._queries.axes
 
     def _lists(self, result: Tree, case: Case, outputs: Outputs) -> Iterator[list[str]]:
         """Outputs that are returned side by side, with as many rows, are the columns of one."""
@@ -150,19 +157,17 @@ class Detections:
                     lists.setdefault((len(one), len(other)), []).append(name)
         yield from lists.values()
 
-    def _runs(self, case: Case, reach: float) -> list[Outputs]:
-        for known, known_reach, runs in self._remembered:
-            if known is case and known_reach == reach:
-                return runs
-        try:
-            with running(*self._probe, self._profiles) as run:
-                settings = (np.array([each, reach], np.float32) for each in _FREQUENCIES)
-                results = [run([*case.inputs, setting]) for setting in settings]
-        except RunError:
-            results = []
-        runs = [dict(zip(case.expected, result, strict=True)) for result in results]
-        self._remembered.append((case, reach, runs))
-        return runs
+    def _runs(self, case: Case, reach: float) -> Iterator[Outputs]:
+        known = (runs for own, by, runs in self._remembered if own is case and by == reach)
+        if (runs := next(known, None)) is None:
+            self._remembered.append((case, reach, runs := []))
+        yield from list(runs)
+        if frequencies := _FREQUENCIES[len(runs) :]:
+            with contextlib.suppress(RunError), running(*self._probe, self._profiles) as run:
+                for frequency in frequencies:
+                    outputs = run([*case.inputs, np.array([frequency, reach], np.float32)])
+                    runs.append(dict(zip(case.expected, outputs, strict=True)))
+                    yield runs[-1]
 
     @functools.cached_property
     def _model(self) -> Model:
@@ -196,8 +201,6 @@ def _columns(names: Sequence[str], outputs: Outputs) -> Outputs:
 
 
 def _is_like(found: _Pairing, runs: Sequence[_Pairing]) -> bool:
-    if not runs:
-        return False
     may_go = np.any([run.lost for run in runs], axis=0)
     may_move = np.any([run.lost | (run.moves > 0) for run in runs], axis=0)
     return bool(

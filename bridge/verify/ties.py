@@ -63,7 +63,7 @@ class NearTies:
         self, case: Case, differing: Mapping[str, np.ndarray], tolerance: Tolerance
     ) -> dict[str, np.ndarray]:
         """The outputs in `differing`, less what near ties account for."""
-        if all(map(self._detections.is_column, differing)):
+        if all(map(self._detections.has_rows, differing)):
             return dict(differing)
         runs = self._runs(case, tolerance.ties)
         try:

@@ -21,8 +21,8 @@ from zoo_models import MODELS
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SIZES_COMPARED = 2
 _TOLERANCE = 1e-2
-# Of 300.
-_TIED_QUERIES = 6
+# Of 300 queries, or of 100 detections.
+_TIED_ROWS = 6
 
 Sizes = dict[str, int]
 Converted = tuple[Callable[..., Any], Sequence[Sizes]]
@@ -70,17 +70,23 @@ def _compare(actual: Any, expected: Any) -> None:
         torch.testing.assert_close(found, right, rtol=scale, atol=scale * typical, equal_nan=True)
 
 
-def _in_order(actual: Any, expected: Any) -> tuple[Any, Any]:
-    """Queries are a set. Near ties reorder them, and decide on the last few."""
-    found, right = (torch.cat(tree_leaves(each), -1) for each in (actual, expected))
+def _as_sets(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """Of [images, rows, ...] each. Near ties reorder detections, and decide on a few."""
+    leaves = [[t[..., None] if t.dim() == 2 else t for t in each] for each in (actual, expected)]
+    found, right = (torch.cat(each, -1).double() for each in leaves)
     nearest = torch.cdist(right, found).min(-1)
-    kept = nearest.values.topk(right.shape[1] - _TIED_QUERIES, largest=False).indices
-    images = torch.arange(len(right))[:, None]
+    kept = nearest.values.topk(right.shape[1] - _TIED_ROWS, largest=False).indices
+    images = torch.arange(len(right), device=right.device)[:, None]
     partners = nearest.indices[images, kept]
-    return (
-        [leaf[images, partners] for leaf in tree_leaves(actual)],
-        [leaf[images, kept] for leaf in tree_leaves(expected)],
-    )
+    return [t[images, partners] for t in actual], [t[images, kept] for t in expected]
+
+
+def _paired(name: str, *results: Any) -> Sequence[Any]:
+    if "RTDetr" in name:
+        return _as_sets(*map(tree_leaves, results))
+    if "rcnn" in name:
+        return _as_sets(*([t[None] for t in tree_leaves(result)] for result in results))
+    return results
 
 
 @torch.no_grad()
@@ -98,8 +104,7 @@ def outcome(name: str, converter: str, buckets: bool) -> tuple[str, str]:
         inputs = _inputs(case, sizes)
         expected = model(*inputs)
         try:
-            pair = engine(*inputs), expected
-            _compare(*(_in_order(*pair) if "RTDetr" in name else pair))
+            _compare(*_paired(name, engine(*inputs), expected))
         except Exception as error:
             traceback.print_exc()
             verdict = "wrong" if isinstance(error, AssertionError) else "fails"
