@@ -28,31 +28,20 @@ _MOST_ROWS = 1024
 _LEAST_DEPTH = 128
 # Of all products together. The error grows with its root: a Llama with 330,000 is off by 1.3%.
 _MANY_TERMS = 150_000
-_DEEP_CONVOLUTION = math.inf
 WIDE_SUM = "wide_sum"
 
 
-@rule(*PRODUCTS, "Conv")
+@rule(*PRODUCTS)
 def wide_sums(node: gs.Node, edit: Rewriter) -> Replacement:
     if not edit.target.quirks.fuses_plain_forms or not edit.is_in_main_graph:
         return None
     is_large, (rows, weight) = is_large_model(edit), node.inputs[:2]
-    if node.op == "Conv":
-        return _wide_convolution(node, edit) if is_large else None
     has_few_rows = query.is_static(rows.shape) and math.prod(rows.shape[:-1]) <= _MOST_ROWS
     if _depth(node) < _LEAST_DEPTH or not (has_few_rows or is_large):
         return None
     wide = (edit.cast(tensor, np.float32) for tensor in (rows, weight))
     product = edit.tagged(edit.op(node.op, *wide, **node.attrs), WIDE_SUM)
     return with_bias(edit.cast(product, np.float16), node, edit)
-
-
-def _wide_convolution(node: gs.Node, edit: Rewriter) -> Replacement:
-    weight = query.constant(node.inputs[1])
-    if weight is None or weight.dtype != np.float16 or weight[0].size < _DEEP_CONVOLUTION:
-        return None
-    wide = [edit.cast(tensor, np.float32) for tensor in query.operands(node)]
-    return edit.cast(edit.copy(node, wide)[0], np.float16)
 
 
 def is_large_model(edit: Rewriter) -> bool:
