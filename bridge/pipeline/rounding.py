@@ -20,7 +20,7 @@ _TOO_MUCH, _AIM = 0.7, 0.35
 _NOTICEABLE = 0.05
 # A large model's trials would take many minutes. What they leave undecided is exact.
 _SEARCH_SECONDS = 20
-_WHY = "TF32 moves the outputs too far, so it is the sum of three products"
+_WHY = "TF32 moves the outputs too far, so its operands are split into high and low parts"
 
 
 class TooCoarseError(Exception):
