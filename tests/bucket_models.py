@@ -57,6 +57,14 @@ def last_states(layer, x):
     return steps + (hidden * cell).permute(1, 0, 2).flatten(1)[:, None]
 
 
+def same_padding(x):
+    for stride in (2, 3, 2):
+        pad = 3 - x.shape[1] % stride if x.shape[1] % stride else 3 - stride
+        x = F.pad(x, (0, 0, pad // 2, pad - pad // 2))
+        x = F.avg_pool1d(x.mT, 3, stride).mT
+    return x
+
+
 # Each takes and gives [batch, length, WIDTH], and keeps the length at 1 or more.
 LAYERS = {
     "linear": lambda: nn.Linear(WIDTH, WIDTH),
@@ -101,6 +109,7 @@ LAYERS = {
     "by the length": lambda: Step(lambda x: x / x.shape[1] + x.shape[0] % 3),
     "positions": lambda: Step(lambda x: x + torch.arange(x.shape[1]).flip(0)[:, None].sin()),
     "whole blocks": lambda: Step(lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 4))),
+    "same padding": lambda: Step(same_padding),
     "branch": lambda: Step(lambda x: x * 2 if x.shape[1] > 4 else x.flip(1)),
 }
 ENDINGS = {

@@ -44,7 +44,9 @@ class SizeFindings:
 
 def symbols_of(trace: Trace, axes: Axes) -> Symbols:
     names = {str(size.node._expr): dim for dim, size in _dynamic(trace, axes)}
-    return Symbols(names, trace.program.graph if trace.error is None else None)
+    symbols = Symbols(names, trace.program.graph if trace.error is None else None)
+    symbols.add_named(trace.shape_env)
+    return symbols
 
 
 def _dynamic(trace: Trace, axes: Axes) -> list[tuple[str, torch.SymInt]]:

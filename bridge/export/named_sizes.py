@@ -34,6 +34,11 @@ def named(size: Any) -> Any:
     return NAMING(size) if any(len(names) > 1 or names & own for names in parts) else size
 
 
+def symbol_of(size: Any) -> Any:
+    """Whatever its formula. A plain number stays one."""
+    return NAMING(size) if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else size
+
+
 def symbols_in(shape_env: Any) -> dict[sympy.Expr, sympy.Symbol]:
     """By what they stand for, in the order in which they were made."""
     return getattr(shape_env, _ATTRIBUTE, {})

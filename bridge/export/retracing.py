@@ -14,6 +14,8 @@ from graph_fixes.origin import is_user_file
 
 # A list that a rewritten function fills may have no fixed length.
 _READERS_OF_LISTS = ("len", "sum")
+# Fewer branches on sizes make few enough sides.
+_MANY_BRANCHES = 3
 
 
 class Retracer:
@@ -37,6 +39,8 @@ class Retracer:
                     self._loop_error = again.error
                     self._rewrites.drop_loops()
                     again = self._once(trace)
+                if again.error is not None and self._rewrites.drop_selections():
+                    again = self._once(trace)
                 if again.error is not None:
                     del self._casts.shadows[count:]  # That code needs real numbers.
                     result.loop_error = self._loop_error
@@ -51,7 +55,13 @@ class Retracer:
 
     def _learn(self, trace: Trace) -> bool:
         news = [self._learn_at(stack, self._rewrites.add_loop) for stack in trace.counting_sites]
+        news += [self._learn_at(s, self._rewrites.add_selection) for s in self._selections(trace)]
         return (trace.error is not None and self._learn_from_error(trace.error)) or any(news)
+
+    def _selections(self, trace: Trace) -> list[list[Site]]:
+        if len(trace.branching_sites) < _MANY_BRANCHES:
+            return []
+        return [site[0] for site in trace.branching_sites if self._rewrites.selects_at(*site)]
 
     def _learn_from_error(self, error: Exception) -> bool:
         stack = [Site.of(*frame) for frame in traceback.walk_tb(error.__traceback__)]

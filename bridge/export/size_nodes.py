@@ -141,15 +141,20 @@ class SizeNodes:
         return self.edit.op("Div", rest, self.scalar(make("sub", at_one, at_zero)))
 
     def _divided(self, operation: str, top: Tree, bottom: Tree) -> gs.Tensor:
+        """By 0 it gives 0, as in `formulas`: a side's condition may be proved on that."""
+        least, most = self._span(bottom)
+        found = self._of_naturals(operation, top, bottom, least)
+        is_zero = self.scalar(make("eq", bottom, 0)) if least <= 0 <= most else None
+        return found if is_zero is None else self.edit.op("Where", is_zero, self.scalar(0), found)
+
+    def _of_naturals(self, operation: str, top: Tree, bottom: Tree, least: int) -> gs.Tensor:
         """With operands that are never negative, on which all runtimes agree."""
-        edit = self.edit
-        (low, _), (least, _) = (self._span(tree) for tree in (top, bottom))
+        edit, (low, _) = self.edit, self._span(top)
         if least < 0:
             flipped = make("if", make("lt", bottom, 0), make("neg", top), top)
             quotient = make("floordiv", flipped, make("abs", bottom))
             rest = make("sub", top, make("mul", quotient, bottom))
             return self.scalar(rest if operation == "mod" else quotient)
-        # Sizes that make it 0 belong to another side, or are refused.
         divisor = self._integer(bottom if least else make("max", bottom, 1))
         lift = -(min(low, 0) // max(least, 1))
         lifted = self._integer(top)

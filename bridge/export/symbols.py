@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -12,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from bridge.export.named_sizes import NAMING
+from bridge.export.named_sizes import NAMING, symbols_in
 from graph_fixes import formulas
 from graph_fixes.formulas import Tree, make
 
@@ -77,6 +78,13 @@ class Symbols:
                 tree = self.of_node(node)
                 if tree is not None and formulas.has_floats(tree):
                     self._as_written.setdefault(value.node.expr, tree)
+
+    def add_named(self, shape_env: Any) -> None:
+        """Those that the graph has not told of: a trace may have failed, or been decomposed."""
+        for expression, symbol in symbols_in(shape_env).items():
+            if str(symbol) not in self.names:
+                with contextlib.suppress(NoFormulaError):
+                    self.names[str(symbol)] = str(formulas.spelled(self.formula(expression)))
 
     def of_node(self, node: Any) -> Tree | None:
         """The formula of a number in a traced graph."""

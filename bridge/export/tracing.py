@@ -67,6 +67,8 @@ class Trace:
     counted: set[Any] = field(default_factory=set)
     # and the stack at each place that did so, outermost first.
     counting_sites: list[list[Site]] = field(default_factory=list)
+    # At each `if` that asked about sizes: the stack, and the variables that held tensors.
+    branching_sites: list[tuple[list[Site], set[str]]] = field(default_factory=list)
     # Why a loop that asked could not be recorded as a loop.
     loop_error: Exception | None = None
     # What ended the trace. It then has no program, and its guards lead up to the failure.
@@ -83,6 +85,9 @@ class Trace:
             self.counted |= asked.free_symbols
         if frame and (isinstance(asked, sympy.Expr) or self._is_extreme(asked, stack)):
             self.counting_sites.append(_stack(frame))
+        elif frame and re.search(r"\b(el)?if\b", stack or ""):
+            tensors = {name for name, own in frame.f_locals.items() if torch.is_tensor(own)}
+            self.branching_sites.append((_stack(frame), tensors))
 
     def _is_extreme(self, asked: Any, line: str | None) -> bool:
         """Whether `min` or `max` compares scales or scaled sizes, which would make many sides."""

@@ -26,7 +26,7 @@ from bridge.export.flow import fold_loops
 from bridge.export.operators.rules import Rule
 from bridge.export.promotion import promote_types
 from bridge.export.symbols import Symbols
-from bridge.export.tracing import MODEL_ATTRIBUTE
+from bridge.export.tracing import MODEL_ATTRIBUTE, Trace
 from bridge.shapes import Dim
 from graph_fixes import Model, Origin, spans
 from graph_fixes.formulas import Tree
@@ -41,7 +41,7 @@ class DrawsError(ExportError):
 
 
 def translate(
-    program: torch.export.ExportedProgram,
+    trace: Trace,
     opset: int,
     symbols: Symbols,
     dims: Sequence[Sequence[Dim]],
@@ -55,7 +55,8 @@ def translate(
     out: that takes longer than all our passes, and loses source lines.
     """
     refused: Refused = {}
-    program = _decomposed(program, decompositions(opset, refused) | dict(own_rules))
+    program = _decomposed(trace.program, decompositions(opset, refused) | dict(own_rules))
+    symbols.add_named(trace.shape_env)
     if changed := program.graph_signature.buffers_to_mutate.values():
         raise ExportError(
             f"forward changes the buffer {', '.join(map(module_path, changed))} "

@@ -13,6 +13,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from bridge.export.flow import hooks, syntax
+from bridge.export.flow.snippets import HOOKS
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class _Rewrite:
     functions: list[FunctionType]
     test_lines: set[int] = field(default_factory=set)
     loop_lines: set[int] = field(default_factory=set)
+    selection_lines: set[int] = field(default_factory=set)
 
 
 class Rewrites:
@@ -42,7 +44,7 @@ class Rewrites:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, int], _Rewrite | None] = {}
-        self._may_roll = True
+        self._may_roll = self._may_select = True
 
     @property
     def rolls_loops(self) -> bool:
@@ -62,6 +64,25 @@ class Rewrites:
         own.loop_lines.add(line)
         return True
 
+    def selects_at(self, stack: Sequence[Site], tensors: set[str]) -> bool:
+        own = self._around(stack) if self._may_select else None
+        return own is not None and syntax.has_selection_at(own.tree, stack[-1].line, tensors)
+
+    def add_selection(self, stack: Sequence[Site]) -> bool:
+        own, line = self._around(stack), stack[-1].line
+        if own is None or line in own.selection_lines:
+            return False
+        own.selection_lines.add(line)
+        return True
+
+    def drop_selections(self) -> bool:
+        """Whether there were any."""
+        self._may_select = False
+        had_any = any(own.selection_lines for own in self._all())
+        for own in self._all():
+            own.selection_lines.clear()
+        return had_any
+
     def drop_loops(self) -> None:
         self._may_roll = False
         for own in self._all():
@@ -71,12 +92,13 @@ class Rewrites:
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for own in self._all():
-                if not (own.test_lines or own.loop_lines) or not (code := _compiled(own)):
+                is_changed = own.test_lines or own.loop_lines or own.selection_lines
+                if not is_changed or not (code := _compiled(own)):
                     continue
                 for function in own.functions:
                     undo.callback(setattr, function, "__code__", function.__code__)
-                    undo.callback(function.__globals__.pop, syntax.HOOKS, None)
-                    function.__globals__[syntax.HOOKS], function.__code__ = hooks, code
+                    undo.callback(function.__globals__.pop, HOOKS, None)
+                    function.__globals__[HOOKS], function.__code__ = hooks, code
             yield
 
     def _all(self) -> list[_Rewrite]:
@@ -131,7 +153,7 @@ def _source_of(site: Site) -> syntax.Function | None:
 def _compiled(own: _Rewrite) -> CodeType | None:
     """Inside a function and a class like its own, which decide what its names mean."""
     code, lines = own.code, own.test_lines | own.loop_lines
-    tree = syntax.rewritten(own.tree, lines, rolls_loops=bool(own.loop_lines))
+    tree = syntax.rewritten(own.tree, lines, own.selection_lines, rolls_loops=bool(own.loop_lines))
     outer = ["Class", *code.co_qualname.split(".")[:-1]]
     title = next(
         n for n, after in zip(outer[::-1], ["", *outer[::-1]], strict=False) if "<" not in n + after

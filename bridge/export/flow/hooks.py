@@ -4,11 +4,13 @@ from bridge.export.flow.conditions import either, every, negated
 from bridge.export.flow.fork import Fork, choice, passes
 from bridge.export.flow.loop import Loop, comprehension
 from bridge.export.flow.parts import item, reverse
+from bridge.export.flow.selection import Selection, open_and, open_not, open_or, selected
 from bridge.export.flow.steps import call
 
 __all__ = [
     "Fork",
     "Loop",
+    "Selection",
     "call",
     "choice",
     "comprehension",
@@ -16,6 +18,10 @@ __all__ = [
     "every",
     "item",
     "negated",
+    "open_and",
+    "open_not",
+    "open_or",
     "passes",
     "reverse",
+    "selected",
 ]

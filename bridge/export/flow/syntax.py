@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from bridge.export.flow.fork import RESULT
+from bridge.export.flow.selection_syntax import Selecting, is_selection, operands
+from bridge.export.flow.snippets import HOOKS, hook, later, setting, statements, undecided
 
-HOOKS = "_onnx_bridge_flow"
 Function = ast.FunctionDef | ast.Lambda
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -20,9 +21,22 @@ _ITERATORS = ("enumerate", "list", "range", "reversed", "zip")
 _SPLITS = ("chunk", "split", "unbind")
 
 
-def rewritten(function: Function, lines: Collection[int], *, rolls_loops: bool) -> Function:
-    """Every assert, and the branches whose tests hold one of `lines`."""
-    return ast.fix_missing_locations(_Rewriter(lines, rolls_loops).visit(copy.deepcopy(function)))
+def rewritten(
+    function: Function, lines: Collection[int], selections: Collection[int], *, rolls_loops: bool
+) -> Function:
+    """Every assert, and the branches whose tests hold one of `lines` or of `selections`."""
+    rewriter = _Rewriter(lines, selections, rolls_loops)
+    return ast.fix_missing_locations(rewriter.visit(copy.deepcopy(function)))
+
+
+def has_selection_at(function: Function, line: int, tensors: set[str]) -> bool:
+    """`tensors` are variables that are known to be no numbers."""
+    found = (node for node in ast.walk(function) if _selects_at(node, [line]))
+    return any(tensors.isdisjoint(operands(node)) for node in found)
+
+
+def _selects_at(node: ast.AST, lines: Collection[int]) -> bool:
+    return isinstance(node, ast.If | ast.IfExp) and _tests_at(node, lines) and is_selection(node)
 
 
 def has_test_at(function: Function, line: int) -> bool:
@@ -93,59 +107,6 @@ def _assigned_first(block: list[ast.stmt]) -> list[str]:
     return [*fresh, *(name for name in _assigned(block) if name not in read)]
 
 
-def _hook(name: str, *arguments: ast.expr) -> ast.expr:
-    function = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
-    return ast.Call(function, list(arguments), [])
-
-
-def _later(value: ast.expr, *parameters: str) -> ast.expr:
-    arguments = ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, [])
-    return ast.copy_location(ast.Lambda(arguments, value), value)
-
-
-def _test(test: ast.expr) -> ast.expr:
-    """As a function, with `and`, `or` and `not` left undecided."""
-    made = test
-    if isinstance(test, ast.BoolOp):
-        made = _hook(
-            "every" if isinstance(test.op, ast.And) else "either", *map(_test, test.values)
-        )
-    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        made = _hook("negated", _test(test.operand))
-    elif isinstance(test, ast.Compare) and len(test.ops) > 1:
-        pairs = zip(test.ops, itertools.pairwise([test.left, *test.comparators]), strict=True)
-        links = (ast.copy_location(ast.Compare(a, [op], [b]), test) for op, (a, b) in pairs)
-        made = _hook("every", *map(_test, links))
-    return _later(ast.copy_location(made, test))
-
-
-def _statements(text: str, like: ast.AST, **holes: Any) -> list[ast.stmt]:
-    """`text`, at the first line of `like`. A name in `holes` stands for an expression or block."""
-
-    class Filler(ast.NodeTransformer):
-        def visit_Expr(self, node: ast.Expr) -> Any:
-            hole = holes.get(getattr(node.value, "id", ""))
-            return (hole or [ast.Pass()]) if isinstance(hole, list) else self.generic_visit(node)
-
-        def visit_Name(self, node: ast.Name) -> Any:
-            return holes.get(node.id, node)
-
-    module = ast.parse(text)
-    for node in ast.walk(module):
-        if hasattr(node, "lineno"):
-            ast.copy_location(node, like)
-            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset  # type: ignore[attr-defined]
-    return Filler().visit(module).body
-
-
-def _setting(names: Iterable[str], values: str, like: ast.AST) -> list[ast.stmt]:
-    block = _statements(f"_bridge_values = {values}", like)
-    for name in names:
-        text = f"if {name!r} in _bridge_values: NAME = _bridge_values[{name!r}]"
-        block += _statements(text, like, NAME=ast.Name(name, ast.Store()))
-    return block
-
-
 def _ends(block: list[ast.stmt]) -> bool:
     last = block[-1] if block else None
     if isinstance(last, ast.If):
@@ -173,14 +134,21 @@ def _without_jumps(block: list[ast.stmt], kind: type[ast.stmt]) -> list[ast.stmt
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, lines: Collection[int], rolls_loops: bool) -> None:
-        self._lines, self._rolls_loops = lines, rolls_loops
+    def __init__(
+        self, lines: Collection[int], selections: Collection[int], rolls_loops: bool
+    ) -> None:
+        self._lines, self._selections, self._rolls_loops = lines, selections, rolls_loops
         self._numbers = itertools.count()
+
+    def visit(self, node: ast.AST) -> Any:
+        if _selects_at(node, self._selections):
+            return Selecting().visit(node)
+        return super().visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if any(_has([fork], ast.Return) for fork in self._forks(node.body)):
-            whole = [*node.body, *_statements("return None", node.body[-1])]
-            result = _statements("return NAME", node.body[-1], NAME=ast.Name(RESULT, ast.Load()))
+            whole = [*node.body, *statements("return None", node.body[-1])]
+            result = statements("return NAME", node.body[-1], NAME=ast.Name(RESULT, ast.Load()))
             node.body = [*_without_jumps(whole, ast.Return), *result]
         return self.generic_visit(node)
 
@@ -191,7 +159,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> Any:
         self.generic_visit(node)
         if not _has([node.test], ast.NamedExpr):
-            node.test = _hook("passes", _test(node.test), ast.Constant(node.lineno))
+            node.test = hook("passes", undecided(node.test), ast.Constant(node.lineno))
         return node
 
     def visit_If(self, node: ast.If) -> Any:
@@ -202,26 +170,26 @@ class _Rewriter(ast.NodeTransformer):
         if raising is not None and not _has([node.test], ast.NamedExpr):
             is_first = raising is node.body[-1]
             wanted = ast.UnaryOp(ast.Not(), node.test) if is_first else node.test
-            test = _test(ast.copy_location(wanted, node.test))
-            passes = _hook("passes", test, ast.Constant(raising.lineno))
+            test = undecided(ast.copy_location(wanted, node.test))
+            passes = hook("passes", test, ast.Constant(raising.lineno))
             made = ast.UnaryOp(ast.Not(), passes) if is_first else passes
             node.test = ast.copy_location(made, node.test)
             return node
         if not is_fork or _jumps([node]) or _has([node], ast.Return | ast.Yield | ast.NamedExpr):
             return node
         fork = f"_bridge_fork_{next(self._numbers)}"
-        block = _statements(f"{fork} = {HOOKS}.Fork(TEST, {names})", node, TEST=_test(node.test))
+        block = statements(f"{fork} = {HOOKS}.Fork(TEST, {names})", node, TEST=undecided(node.test))
         for holds, side in ((True, node.body), (False, node.orelse)):
             text = f"with {fork}.side({holds}, locals()) as _bridge_runs:\n if _bridge_runs: SIDE"
-            block += _statements(text, node, SIDE=side)
-            block += _setting(names, f"{fork}.after_side(locals())", node)
+            block += statements(text, node, SIDE=side)
+            block += setting(names, f"{fork}.after_side(locals())", node)
         return block
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         self.generic_visit(node)
         if not _tests_at(node, self._lines) or _has([node], ast.NamedExpr):
             return node
-        made = _hook("choice", _test(node.test), _later(node.body), _later(node.orelse))
+        made = hook("choice", undecided(node.test), later(node.body), later(node.orelse))
         return ast.copy_location(made, node)
 
     def visit_While(self, node: ast.For | ast.While) -> Any:
@@ -230,7 +198,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:
-        first = _statements("TARGET = None", node, TARGET=node.target)
+        first = statements("TARGET = None", node, TARGET=node.target)
         names, fresh = _assigned([node]), _assigned_first([*first, *node.body])
         self.visit_While(node)
         is_odd = node.orelse or _has([node], ast.Return | ast.Yield) or _advances(node)
@@ -240,10 +208,10 @@ class _Rewriter(ast.NodeTransformer):
         text = (
             f"{loop} = {HOOKS}.Loop(ITERABLE, {names}, {fresh})\nfor _bridge_step in {loop}: BODY"
         )
-        body = _setting(names, f"{loop}.before_step(locals())", node)
-        body += _statements(f"TARGET = {loop}.item", node, TARGET=node.target)
-        block = _statements(text, node, ITERABLE=_iterable(node.iter), BODY=[*body, *node.body])
-        return [*block, *_setting(names, f"{loop}.end(locals())", node)]
+        body = setting(names, f"{loop}.before_step(locals())", node)
+        body += statements(f"TARGET = {loop}.item", node, TARGET=node.target)
+        block = statements(text, node, ITERABLE=_iterable(node.iter), BODY=[*body, *node.body])
+        return [*block, *setting(names, f"{loop}.end(locals())", node)]
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
         self.generic_visit(node)
@@ -254,7 +222,7 @@ class _Rewriter(ast.NodeTransformer):
         alone = ast.List([ast.Name("_bridge_item", ast.Load())], ast.Load())
         entries = ast.ListComp(node.elt, [ast.comprehension(source.target, alone, [], 0)])
         value = ast.copy_location(ast.Subscript(entries, ast.Constant(0), ast.Load()), node)
-        made = _hook("comprehension", _later(value, "_bridge_item"), _iterable(source.iter))
+        made = hook("comprehension", later(value, "_bridge_item"), _iterable(source.iter))
         return ast.copy_location(made, node)
 
     visit_GeneratorExp = visit_ListComp
@@ -264,7 +232,7 @@ class _Rewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Attribute) and function.attr == "reverse":
             is_bare = not node.args and not node.keywords
-            return ast.copy_location(_hook("reverse", function.value), node) if is_bare else node
+            return ast.copy_location(hook("reverse", function.value), node) if is_bare else node
         is_reversal = self._rolls_loops and getattr(function, "id", "") == "reversed"
         return _iterable(node) if is_reversal else node
 
@@ -276,7 +244,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(index, ast.Slice):
             bounds = (b or ast.Constant(None) for b in (index.lower, index.upper, index.step))
             index = ast.Call(ast.Name("slice", ast.Load()), list(bounds), [])
-        return ast.copy_location(_hook("item", node.value, index), node)
+        return ast.copy_location(hook("item", node.value, index), node)
 
     def _forks(self, block: list[Any], *, nested: bool = True) -> list[ast.If]:
         branches = (n for n in (_within(block) if nested else block) if isinstance(n, ast.If))
@@ -294,6 +262,6 @@ class _Rewriter(ast.NodeTransformer):
 def _iterable(node: ast.expr) -> ast.expr:
     if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in _ITERATORS:
         return node
-    made = _hook("call", node.func, *map(_iterable, node.args))
+    made = hook("call", node.func, *map(_iterable, node.args))
     made.keywords = node.keywords  # type: ignore[attr-defined]
     return ast.copy_location(made, node)

@@ -379,7 +379,7 @@ class Explorer:
         dims, ranges = list(self._axes.dims.values()), self.space.ranges
         try:
             path.model, path.known = translate(
-                path.trace.program, self._opset, path.symbols, dims, ranges, self._decompositions
+                path.trace, self._opset, path.symbols, dims, ranges, self._decompositions
             )
         except Exception as error:
             if not isinstance(error, BridgeError) and (

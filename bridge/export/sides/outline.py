@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from bridge import shapes
+from bridge.export.named_sizes import symbols_in
 from bridge.export.symbols import SYMBOLIC, Symbols
 from bridge.export.tracing import Trace
 from graph_fixes import formulas
@@ -34,13 +35,18 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (are_tensors and first.dtype == second.dtype and first.equal(second))
 
 
+def _opaque(formula: str, pinned: shapes.Sizes) -> sympy.Expr:
+    filled = formulas.spelled(formulas.substituted(formulas.parse(formula), pinned))
+    return sympy.Symbol(filled, integer=True) if isinstance(filled, str) else sympy.Integer(filled)
+
+
 def _outline(trace: Trace, symbols: Symbols, pinned: shapes.Sizes) -> list[Any]:
-    scaled = {s for s, dim in symbols.names.items() if formulas.has_floats(formulas.parse(dim))}
-    dims = {s: dim for s, dim in symbols.names.items() if s not in scaled}
+    named = {str(symbol) for symbol in symbols_in(trace.shape_env).values()} & symbols.names.keys()
+    dims = {s: dim for s, dim in symbols.names.items() if s not in named}
     names = shapes.names_in(dims.values())
     sizes = {name: sympy.Symbol(name, integer=True, positive=True) for name in names} | pinned
     values = {s: sympy.sympify(shapes.evaluate(dim, sizes)) for s, dim in dims.items()}
-    values |= {s: sympy.Symbol(symbols.names[s], integer=True, positive=True) for s in scaled}
+    values |= {s: _opaque(symbols.names[s], pinned) for s in named}
     places: dict[torch.fx.Node, str] = {}
 
     @functools.cache

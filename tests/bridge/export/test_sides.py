@@ -48,6 +48,17 @@ def refusal(function, ranges=RANGES):
     return str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "test", [lambda n: 20 // n > 3, lambda n: 20 % n > 1, lambda n: -20 // n < -3]
+)
+def test_a_condition_that_divides_by_a_size_is_right_where_that_is_zero(test):
+    def model(x):
+        rest = x.shape[1] - 7
+        return x * 2 if rest > 0 and test(rest) else x + 1
+
+    right_everywhere(model, {"batch": (2, 2, 2), "seq": (1, 8, 40)})
+
+
 def test_a_band_of_sizes_is_listed_checked_and_right():
     def model(x):
         return x * 2 if 16 < x.shape[1] < 32 else x + 1
