@@ -58,11 +58,14 @@ class Conversion:
             bundle.check_destination(self._destination)
         self._encoder: Engine | None = None
 
-    def steps(self, sources: Sources | None, max_length: int, shortest: int) -> Steps:
-        model = self._model
+    def steps(
+        self, sources: Sources | None, ranges: dict[str, shapes.Range], shortest: int
+    ) -> Steps:
+        model, max_length = self._model, ranges["window"][-1]
         dtype = _CACHE_TYPES.get(str(self._precision), model.dtype)
         try:
             steps = Steps(model, dtype, sources, shortest)
+            _require_room(steps.past, ranges["batch"][-1] * max_length)
             _check_step(model, steps, max_length)
         except BridgeError:
             raise
@@ -99,9 +102,7 @@ class Conversion:
             return engine, self._finish(engine, steps, builds)
 
     def _engine(self, steps: Steps, ranges: dict[str, shapes.Range], builds: RoomBuilds) -> Engine:
-        own = Rooms.of(ranges)
-        _require_room(steps.past, own.batches[-1] * own.windows[-1])
-        sizes = _checked_rooms(own)
+        sizes = _checked_rooms(Rooms.of(ranges))
         rows, tokens = {0: "batch"}, {0: "batch", 1: "seq"}
         axes: list[Any] = [tokens, tokens, {**rows, 1: "window"}, None, None]
         axes.append([{**rows, 2: "window"}] * len(steps.past))

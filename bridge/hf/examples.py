@@ -71,13 +71,12 @@ class Steps:
         self.count = min(_SAMPLE_TOKENS, shortest)
         self.source: tuple[Tensor, ...] = ()
         self.cross: list[Tensor] = []
-        width = 0
+        encoded = None
         if sources is not None:
             self.source = sources(1, self.count)
             with borrowed(encoder := Encoder(model)):
-                hidden, self.cross = encoder.read(*self.source)
-            width = hidden.shape[-1]
-        self.step = Step(model, width)
+                encoded, self.cross = encoder.read(*self.source)
+        self.step = Step(model, encoded)
         decoder = model.get_decoder() if sources else model
         self._embedding = decoder.get_input_embeddings()
         self._first = _special(model, self._embedding, "decoder_start", "bos")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from typing import Any
 
@@ -17,7 +16,7 @@ from bridge.hf.conversion import TYPICAL_PIECE, Conversion
 from bridge.hf.examples import Sources
 from bridge.hf.rooms import Rooms
 from bridge.hf.seq2seq import Seq2SeqLM, class_for
-from bridge.options import Options
+from bridge.options import Options, whole_number
 
 # A longer prompt is read in pieces, which bounds the engine's scratch memory.
 _LONGEST_PIECE = 256
@@ -56,10 +55,10 @@ def export_causal_lm(
             "encoder, and bridge.export_and_build any other.",
         )
     job = Conversion(model, precision, tokenizer, output_dir, options)
-    max_batch = _whole("max_batch", max_batch, 1)
+    max_batch = whole_number("max_batch", max_batch, 1)
     max_length = _length("max_length", max_length, 2, model.config.get_text_config(decoder=True))
     ranges = _ranges(max_batch, max_length, _LONGEST_PIECE)
-    steps = job.steps(None, max_length, max_length)
+    steps = job.steps(None, ranges, max_length)
     engine, decoder = job.decoder(steps, ranges)
     return CausalLM(engine, model.generation_config, model.config, decoder)
 
@@ -96,15 +95,15 @@ def export_seq2seq(
             "bridge.hf.export_causal_lm takes a decoder-only model.",
         )
     job, sources = Conversion(model, precision, tokenizer, output_dir, options), Sources(model)
-    max_batch = _whole("max_batch", max_batch, 1)
+    max_batch = whole_number("max_batch", max_batch, 1)
     max_length = _length("max_length", max_length, 2, model.get_decoder().config)
     ranges = _ranges(max_batch, max_length, 1)
     if sources.shape:
-        steps = job.steps(sources, max_length, max_length)
+        steps = job.steps(sources, ranges, max_length)
         ranges["source"] = (steps.cross[0].shape[2],) * 3
     else:
         most = _length("max_source_length", max_source_length, 1, model.get_encoder().config)
-        steps = job.steps(sources, max_length, min(max_length, max(most, 2)))
+        steps = job.steps(sources, ranges, min(max_length, max(most, 2)))
         ranges["source"] = (min(most, _SHORTEST_SOURCE),) * 2 + (most,)
     encoder = job.encoder(sources, steps, Rooms.of(ranges))
     engine, decoder = job.decoder(steps, ranges)
@@ -125,15 +124,9 @@ def _can_generate(model: Any) -> bool:
     return isinstance(model, transformers.PreTrainedModel) and model.can_generate()
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise UsageError(f"{name} is {value!r}; it must be a whole number from {least} up.")
-    return int(value)
-
-
 def _length(name: str, value: Any, least: int, config: Any) -> int:
     limit = limits.positions(config) or shapes.LARGEST_SIZE
-    value = _whole(name, min(limit, _USUAL_LENGTH) if value is None else value, least)
+    value = whole_number(name, min(limit, _USUAL_LENGTH) if value is None else value, least)
     if value > limit:
         raise UsageError(
             f"{name} is {value}, but the model has {limit} positions.",

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from bridge.hf.attention import plain_attention
 from bridge.hf.offsets import CountingFrom
@@ -41,9 +40,11 @@ class Step(_Part):
     as much of the sequence as there is room for, and `start` the first new token's place in it.
     """
 
-    def __init__(self, model: Any, source_width: int = 0) -> None:
+    def __init__(self, model: Any, encoded: Any = None) -> None:
+        """`encoded` is a result of the model's encoder."""
         super().__init__(model)
-        self._source_width = source_width
+        self._encoded_type = type(encoded)
+        self._source_width = 0 if encoded is None else encoded.last_hidden_state.shape[-1]
 
     def forward(
         self,
@@ -87,9 +88,9 @@ class Step(_Part):
             cache = _with_cross(cache, [part.to(self.lm.dtype) for part in cross])
             # Only its shape is read, since the keys of cross-attention are known.
             hidden: Any = torch.zeros((), dtype=self.lm.dtype, device=ids.device)
-            encoded = BaseModelOutput(hidden.expand(*source_mask.shape, self._source_width))
+            hidden = hidden.expand(*source_mask.shape, self._source_width)
             arguments = {"decoder_input_ids": ids, "decoder_attention_mask": mask}
-            arguments["encoder_outputs"] = encoded
+            arguments["encoder_outputs"] = self._encoded_type(last_hidden_state=hidden)
             if self.lm.main_input_name == "input_ids":
                 optional["attention_mask"] = source_mask
         with CountingFrom(window.start):
@@ -106,7 +107,7 @@ class Encoder(_Part):
     def forward(self, source: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return side_by_side(self.read(source, attention_mask)[1])
 
-    def read(self, source: Tensor, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+    def read(self, source: Tensor, mask: Tensor | None = None) -> tuple[Any, list[Tensor]]:
         """The decoder runs on one token. No result depends on that, so the graph goes without."""
         masks = {} if mask is None else {"attention_mask": mask}
         with plain_attention():
@@ -122,7 +123,7 @@ class Encoder(_Part):
         parts = [t for layer in cross if layer.keys is not None for t in (layer.keys, layer.values)]
         if not parts:
             raise TypeError("the model put no keys and values of cross-attention into its cache")
-        return encoded.last_hidden_state, parts
+        return encoded, parts
 
 
 def side_by_side(parts: Iterable[Tensor]) -> Tensor:
