@@ -95,6 +95,7 @@ _SYNTAX: dict[type, str] = {
 _NODES = {name: kind for kind, name in _SYNTAX.items()}
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 COMPARISONS = frozenset(_OPPOSITES)
+_GIVING_FLOATS = frozenset("truediv float sqrt log2 sin cos tan tanh".split())
 
 # A formula taken apart: a number, a name, or (operation, *operands).
 Tree = Any
@@ -214,14 +215,16 @@ def substituted(tree: Tree, values: Mapping[str, Tree]) -> Tree:
 def is_float(tree: Tree) -> bool:
     if not isinstance(tree, tuple):
         return isinstance(tree, float)
-    if tree[0] in ("truediv", "float", "sqrt", "log2", "sin", "cos", "tan", "tanh"):
+    if tree[0] in _GIVING_FLOATS:
         return True
     is_whole = tree[0] in ("floor", "ceil", "int", "round", "and", "or", "not", *COMPARISONS)
     return not is_whole and any(map(is_float, tree[1:]))
 
 
 def has_floats(tree: Tree) -> bool:
-    return is_float(tree) or (isinstance(tree, tuple) and any(map(has_floats, tree[1:])))
+    if not isinstance(tree, tuple):
+        return isinstance(tree, float)
+    return tree[0] in _GIVING_FLOATS or any(map(has_floats, tree[1:]))
 
 
 def value_of(tree: Tree, sizes: Mapping[str, Any]) -> np.ndarray:

@@ -57,6 +57,10 @@ def last_states(layer, x):
     return steps + (hidden * cell).permute(1, 0, 2).flatten(1)[:, None]
 
 
+def stretched(x, length, align_corners=False):
+    return F.interpolate(x.mT, length, mode="linear", align_corners=align_corners).mT
+
+
 def same_padding(x):
     for stride in (2, 3, 2):
         pad = 3 - x.shape[1] % stride if x.shape[1] % stride else 3 - stride
@@ -92,6 +96,13 @@ LAYERS = {
     "group norm": lambda: Step(over_time, nn.GroupNorm(2, WIDTH)),
     "doubled": lambda: Step(over_time, nn.Upsample(scale_factor=2)),
     "interpolated": lambda: Step(over_time, nn.Upsample(scale_factor=2, mode="linear")),
+    "corners": lambda: Step(over_time, nn.Upsample(None, 2, "linear", align_corners=True)),
+    "stretched": lambda: Step(lambda x: x + stretched(x[:, ::3], x.shape[1])),
+    "shrunk": lambda: Step(lambda x: stretched(x, x.shape[1] // 2 + 1, align_corners=True)),
+    "to a fixed length": lambda: Step(lambda x: x + stretched(x, 4).prod(1, keepdim=True).tanh()),
+    "from a fixed length": lambda: Step(
+        lambda x: stretched(x[:, 0].view(-1, 2, 4).repeat(1, 1, 2), x.shape[1])
+    ),
     "mean": lambda: Step(lambda x: x - x.mean(1, keepdim=True) / 2),
     "batch statistic": lambda: Step(lambda x: x / (x.var((0, 1), correction=0) + 1)),
     "over all rows": lambda: Step(lambda x: x.reshape(-1, WIDTH).softmax(0).view_as(x) + x),

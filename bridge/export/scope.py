@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from bridge.export.operators.rules import UnsupportedError
 from bridge.export.snapshot import Snapshot
 from bridge.turns import TURN
 
@@ -33,6 +34,7 @@ def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
         for module in model.modules():
             # Not eval(), which a module may override to change its weights.
             module.training = False
+            vars(module)["_apply"] = functools.partial(_apply_if_it_changes, module)
             if isinstance(module, torch.nn.RNNBase):
                 # It reads addresses, which a traced tensor lacks, and moves the user's weights.
                 vars(module)["flatten_parameters"] = lambda: None
@@ -43,6 +45,19 @@ def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
         before.restore()
+
+
+def _apply_if_it_changes(module: torch.nn.Module, convert: Any, recurse: bool = True) -> Any:
+    """`self.layer.to(x.device)` mostly changes nothing, and torch cannot trace even that."""
+    tensors = (*module.parameters(recurse), *module.buffers(recurse))
+    pairs = ((tensor, convert(tensor)) for tensor in tensors)
+    if all((old.dtype, old.device) == (new.dtype, new.device) for old, new in pairs):
+        return module
+    if any(hasattr(tensor, "fake_mode") for tensor in tensors):
+        raise UnsupportedError(
+            "This gives a layer's weights another type or device.", "do so before converting."
+        )
+    return type(module)._apply(module, convert, recurse)
 
 
 def _check_unpacked(module: torch.nn.RNNBase, x: Any, state: Any, batch_sizes: Any) -> None:

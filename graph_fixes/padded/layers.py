@@ -6,11 +6,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.padded import amounts, statistics
+from graph_fixes.padded import statistics
 from graph_fixes.padded.padder import Padded, PaddedRule, Padder, Unbounded, require_in_order
 
 _MIXES = "it mixes the entries of that axis"
-_BY_POSITION = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 
 
 def _independent(node: gs.Node, pad: Padder) -> list[Padded]:
@@ -71,41 +70,6 @@ def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
             axes[axis] = pad.derived(size, axes[axis])
     neutral = query.extreme(value.tensor.dtype, largest=False) if node.op == "MaxPool" else 0
     return [Padded(pad.again(node, pad.filled(value, neutral, seen))[0], axes)]
-
-
-def _resize(node: gs.Node, pad: Padder) -> Padded:
-    value, inputs = pad.value(node.inputs[0]), list(node.inputs)
-    if set(value.axes) - {0} and "axes" not in node.attrs:
-        return _enlarged(node, pad)
-    if set(value.axes) != {0} or "axes" in node.attrs:
-        raise Unbounded(_MIXES)
-    if query.operand(node, 3) is not None:
-        wanted = [amounts.known_length(size, pad) for size in amounts.elements(inputs[3])]
-        if wanted[0] is not value.axes[0].whole or any(
-            n is None or n.is_padded for n in wanted[1:]
-        ):
-            raise Unbounded(_MIXES)
-        inputs[3] = pad.vector(value.axes[0].room, *(n.room for n in wanted[1:] if n))
-    elif (scales := query.constant(inputs[2])) is None or scales[0] != 1:
-        raise Unbounded(_MIXES)
-    return Padded(pad.copy(node, [pad.filled(value, 0), *inputs[1:]])[0], value.axes)
-
-
-def _enlarged(node: gs.Node, pad: Padder) -> Padded:
-    """By whole factors, where an entry's source does not depend on the size."""
-    value, scales = pad.value(node.inputs[0]), query.constant(query.operand(node, 2))
-    coordinates = node.attrs.get("coordinate_transformation_mode", "half_pixel")
-    is_whole = scales is not None and scales.size and not (scales % 1).any()
-    is_plain = not node.attrs.get("exclude_outside") and not node.attrs.get("antialias")
-    if not is_whole or not is_plain or coordinates not in _BY_POSITION:
-        raise Unbounded(_MIXES)
-    assert scales is not None
-    axes = dict(value.axes)
-    for axis, own in value.axes.items():
-        # Interpolation repeats the edge, and even a weight of zero would pass NaN on.
-        value = pad.take(value, axis, pad.arange(own.room), own)
-        axes[axis] = pad.derived(pad.product, own, pad.plain(int(scales[axis])))
-    return Padded(pad.again(node, value.tensor)[0], axes)
 
 
 def _grid_sample(node: gs.Node, pad: Padder) -> Padded:
@@ -182,6 +146,5 @@ RULES: dict[str, PaddedRule] = {
     "Attention": _attention,
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _entry_by_entry),
     "GridSample": _grid_sample,
-    "Resize": _resize,
     "RoiAlign": _roi_align,
 }

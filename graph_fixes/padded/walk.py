@@ -13,6 +13,7 @@ from graph_fixes.padded import (
     indexing,
     layers,
     reshaping,
+    resizing,
     slicing,
     sources,
     suppression,
@@ -23,7 +24,7 @@ from graph_fixes.sizes import sizes
 
 _RULES = {
     op: padded_rule
-    for family in (sources, suppression, reshaping, slicing, indexing, arithmetic, layers)
+    for family in (sources, suppression, reshaping, slicing, indexing, arithmetic, layers, resizing)
     for op, padded_rule in family.RULES.items()
 }
 

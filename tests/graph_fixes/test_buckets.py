@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from bucket_models import AXES, ENDINGS, LAYERS, Step, inputs, warped
@@ -57,7 +58,9 @@ def test_nothing_comes_between_a_softmax_and_its_product():
 def test_an_image_network():
     block = [nn.Conv2d(3, 8, 5, 2, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 1)]
     block += [nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3, padding=1), nn.Upsample(scale_factor=2)]
-    model = Each([nn.Sequential(*block), nn.Sequential(*block, nn.AdaptiveAvgPool2d(1))])
+    features = nn.Sequential(*block)
+    segmenter = Step(lambda f, x: F.interpolate(f(x), x.shape[2:], mode="bilinear"), features)
+    model = Each([features, nn.Sequential(features, nn.AdaptiveAvgPool2d(1)), segmenter])
 
     def image(height, width):
         return (torch.randn(2, 3, height, width),)

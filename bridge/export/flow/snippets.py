@@ -11,6 +11,7 @@ HOOKS = "_onnx_bridge_flow"
 # The hooks for `and`, `or` and `not`.
 ON_VALUES = "every", "either", "negated"
 ON_SIZES = "open_and", "open_or", "open_not"
+_OF_SHAPES: dict[type, str] = {ast.Eq: "open_equal", ast.NotEq: "open_unequal"}
 
 
 def hook(name: str, *arguments: ast.expr) -> ast.expr:
@@ -35,6 +36,8 @@ def undecided(test: ast.expr, hooks: tuple[str, str, str] = ON_VALUES) -> ast.ex
         pairs = zip(test.ops, itertools.pairwise([test.left, *test.comparators]), strict=True)
         links = (ast.copy_location(ast.Compare(a, [op], [b]), test) for op, (a, b) in pairs)
         made = hook(every, *(undecided(link, hooks) for link in links))
+    elif isinstance(test, ast.Compare) and hooks is ON_SIZES and type(test.ops[0]) in _OF_SHAPES:
+        made = hook(_OF_SHAPES[type(test.ops[0])], test.left, *test.comparators)
     return later(ast.copy_location(made, test))
 
 

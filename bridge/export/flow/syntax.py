@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from bridge.export.flow.fork import RESULT
-from bridge.export.flow.selection_syntax import Selecting, is_selection, operands
+from bridge.export.flow.selection_syntax import Branch, Selecting, may_need_no_sides
 from bridge.export.flow.snippets import HOOKS, hook, later, setting, statements, undecided
 
 Function = ast.FunctionDef | ast.Lambda
@@ -30,13 +30,11 @@ def rewritten(
 
 
 def has_selection_at(function: Function, line: int, tensors: set[str]) -> bool:
-    """`tensors` are variables that are known to be no numbers."""
-    found = (node for node in ast.walk(function) if _selects_at(node, [line]))
-    return any(tensors.isdisjoint(operands(node)) for node in found)
+    return any(_selects_at(node, [line], tensors) for node in ast.walk(function))
 
 
-def _selects_at(node: ast.AST, lines: Collection[int]) -> bool:
-    return isinstance(node, ast.If | ast.IfExp) and _tests_at(node, lines) and is_selection(node)
+def _selects_at(node: ast.AST, lines: Collection[int], tensors: Collection[str] = ()) -> bool:
+    return isinstance(node, Branch) and _tests_at(node, lines) and may_need_no_sides(node, tensors)
 
 
 def has_test_at(function: Function, line: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -56,6 +56,7 @@ class Flow(TorchFunctionMode):
         self._has_checked = False
         self._undecided: set[sympy.Symbol] = set()
         self._windows: list[Tensor] = []
+        self._versions: list[tuple[Tensor, int]] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -65,6 +66,15 @@ class Flow(TorchFunctionMode):
                 yield
         finally:
             CURRENT.reset(token)
+        if any(tensor._version != version for tensor, version in self._versions):
+            raise UnsupportedError(
+                "The model writes into a tensor that is a copy at some sizes alone.",
+                "assign a new value.",
+            )
+
+    def keep_unwritten(self, tensors: Iterable[Tensor]) -> None:
+        """They are one tensor at some sizes, where a write into either would show in both."""
+        self._versions += [(tensor, tensor._version) for tensor in tensors]
 
     def check(self, holds: Tensor, *origins: Origin) -> None:
         if self._assertions is None:

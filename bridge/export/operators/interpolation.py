@@ -105,6 +105,9 @@ def _only_repeats(old: Size, new: Size, factor: float | None) -> bool:
 def _smooth(
     mode: str, x: Tensor, size: Sequence[Size] | None, align_corners: bool, factors: Any
 ) -> Tensor:
+    if mode == "linear" and align_corners and size and isinstance(size[0], torch.SymInt):
+        # torch's own decomposition divides by 0 where the result has one entry.
+        return aten.upsample_linear1d.default(x, size, True)
     if size is not None or all(map(_is_whole, factors)):
         return NotImplemented
     lengths = _lengths(x, factors)

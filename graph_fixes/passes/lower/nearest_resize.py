@@ -14,11 +14,10 @@ from fractions import Fraction
 
 import onnx_graphsurgeon as gs
 
-from graph_fixes import query
+from graph_fixes import query, resize_places
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 from graph_fixes.sizes import sizes
 
-_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 # A float32 scale such as 1.7 is read as the fraction that it was rounded from.
 _FINEST_SCALE = 10_000
 
@@ -26,8 +25,8 @@ _FINEST_SCALE = 10_000
 @rule("Resize")
 def nearest_resize(node: gs.Node, edit: Rewriter) -> Replacement:
     source, attrs = node.inputs[0], node.attrs
-    coordinates = attrs.get("coordinate_transformation_mode", "half_pixel")
-    if attrs.get("mode", "nearest") != "nearest" or coordinates not in _COORDINATES:
+    coordinates = resize_places.coordinates(node)
+    if attrs.get("mode", "nearest") != "nearest" or coordinates is None:
         return None
     if source.shape is None or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
@@ -59,33 +58,17 @@ def nearest_resize(node: gs.Node, edit: Rewriter) -> Replacement:
         return None
     result = source
     for axis, change in changes.items():
-        indices = _nearest(node, coordinates, edit.size(source, axis), *change, edit)
+        old = edit.size(source, axis)
+        top, whole = resize_places.places(edit.arange(change[0]), coordinates, old, *change, edit)
+        indices = edit.clamp(_rounded(node, top, whole, edit), 0, edit.op("Sub", old, 1))
         result = edit.op("Gather", result, indices, axis=axis)
     return result
 
 
-def _nearest(
-    node: gs.Node,
-    coordinates: str,
-    old: gs.Tensor,
-    new: gs.Tensor,
-    over: gs.Tensor,
-    under: gs.Tensor,
-    edit: Rewriter,
-) -> gs.Tensor:
-    """In whole numbers, so that a place on the edge between two pixels falls alike everywhere."""
-    own, last = edit.arange(new), edit.op("Sub", old, 1)
-    if coordinates == "align_corners":
-        over, under = last, edit.op("Max", edit.op("Sub", new, 1), 1)
-    # The place in the input is `top / whole`.
-    top, whole = edit.op("Mul", own, edit.op("Mul", over, 2)), edit.op("Mul", under, 2)
-    if coordinates.endswith("half_pixel"):
-        top = edit.op("Add", top, edit.op("Sub", over, under))
-    if coordinates == "pytorch_half_pixel":
-        top = edit.op("Mul", top, edit.op("Min", edit.op("Sub", new, 1), 1))
+def _rounded(node: gs.Node, top: gs.Tensor, whole: gs.Tensor, edit: Rewriter) -> gs.Tensor:
     rounding = node.attrs.get("nearest_mode", "round_prefer_floor")
     if rounding != "floor":
-        top = edit.op("Add", top, whole if rounding == "ceil" else under)
+        top = edit.op("Add", top, whole if rounding == "ceil" else edit.op("Div", whole, 2))
     if rounding in ("ceil", "round_prefer_floor"):
         top = edit.op("Sub", top, 1)
-    return edit.clamp(edit.op("Div", top, whole), 0, last)
+    return edit.op("Div", top, whole)

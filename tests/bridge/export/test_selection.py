@@ -59,9 +59,9 @@ def inputs(seq):
     return (torch.randn(1, 2, seq),)
 
 
-def right_everywhere(model):
-    with graph_of(model, inputs(40), AXES, RANGES) as (exported, graph, run):
-        assert wrong_sizes(run, model, inputs, RANGES) == []
+def right_everywhere(model, ranges=RANGES):
+    with graph_of(model, inputs(40), AXES, ranges) as (exported, graph, run):
+        assert wrong_sizes(run, model, inputs, ranges) == []
     return exported, graph
 
 
@@ -140,3 +140,71 @@ def test_an_image_network_with_same_padding_as_an_engine():
     )
     for size in ((17, 96), (45, 54), (83, 31)):
         assert_matches(engine, model, torch.randn(1, 4, *size))
+
+
+def resized(x, skip):
+    if x.shape != skip.shape:
+        x = F.interpolate(x, size=skip.shape[2:], mode="linear")
+    return x + skip
+
+
+def padded(x, skip):
+    if x.shape[2:] != skip.shape[2:]:
+        lack = skip.size(2) - x.size(2)
+        x = F.pad(x, [lack // 2, lack - lack // 2], value=1.0)
+    return x + skip
+
+
+def cropped(x, skip):
+    if x.shape[-1] > skip.shape[-1]:
+        x = x[..., : skip.shape[-1]].contiguous()
+    return x + skip
+
+
+def cropped_by_one(x, skip):
+    if skip.shape[2] % 2:
+        x = x[:, :, :-1]
+    return x + skip
+
+
+def written_into(x, skip):
+    before = x
+    if skip.shape[2] % 2:
+        x = F.pad(x, (0, -1))
+    x += skip
+    return x + before[..., :1]
+
+
+def more_than_cropped(x, skip):
+    if skip.shape[2] % 2:
+        x = x[..., 1:]
+        skip = skip * 2
+    return x + skip
+
+
+class UNet(nn.Module):
+    def __init__(self, join, depth):
+        super().__init__()
+        self.join, self.depth = join, depth
+        self.down, self.up = nn.Conv1d(2, 2, 3, 2, 1), nn.ConvTranspose1d(2, 2, 2, 2)
+
+    def forward(self, x):
+        skips = []
+        for _ in range(self.depth):
+            skips.append(x)
+            x = self.down(x)
+        for skip in reversed(skips):
+            x = self.join(self.up(x), skip)
+        return x
+
+
+@pytest.mark.parametrize("join", [resized, padded, cropped, cropped_by_one])
+def test_fitting_a_tensor_to_its_skip_makes_no_sides(join):
+    exported, _ = right_everywhere(UNet(join, 4))
+    assert exported.sides == []
+
+
+@pytest.mark.parametrize("join", [written_into, more_than_cropped])
+def test_a_branch_that_does_more_than_fit_keeps_its_sides(join):
+    exported, _ = right_everywhere(UNet(join, 3), {"seq": (36, 40, 41)})
+    assert len(exported.sides) == 6

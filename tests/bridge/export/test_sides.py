@@ -59,6 +59,12 @@ def test_a_condition_that_divides_by_a_size_is_right_where_that_is_zero(test):
     right_everywhere(model, {"batch": (2, 2, 2), "seq": (1, 8, 40)})
 
 
+def test_interpolating_between_corners_to_a_single_entry():
+    right_everywhere(
+        lambda x: F.interpolate(x.mT, x.shape[1] // 2 + 1, mode="linear", align_corners=True)
+    )
+
+
 def test_a_band_of_sizes_is_listed_checked_and_right():
     def model(x):
         return x * 2 if 16 < x.shape[1] < 32 else x + 1
