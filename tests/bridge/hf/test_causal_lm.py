@@ -183,7 +183,10 @@ def test_weights_are_stored_once(exported):
     model, lm = exported("llama")
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert len(list(lm.engine.path.glob("*.plan"))) == 1
-    assert sum(file.stat().st_size for file in lm.engine.path.glob("model.onnx*")) < 1.6 * weights
+    # A product that TF32 is too coarse for holds its weight in three parts.
+    split = (model.get_submodule(n.line.module[3:]) for n in lm.engine.report.kept_float32)
+    weights += 2 * sum(layer.weight.nbytes for layer in split if isinstance(layer, torch.nn.Linear))
+    assert sum(file.stat().st_size for file in lm.engine.path.glob("model.onnx*")) < 1.3 * weights
 
 
 def test_every_room_has_a_plan_that_was_checked(exported):
