@@ -17,7 +17,7 @@ METADATA_KEY = "onnx_bridge.origin"
 _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<text>.*))?'
 )
-_TORCH_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\]torch[/\\]|^torch[/\\]")
+_LIBRARY_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:torch|numpy)[/\\]|^torch[/\\]")
 # The whole trace of a node that torch adds after tracing, such as one that reads a size.
 _INSERTED_BY_TORCH = re.compile(r'\A\s*File "[^"]*torch[/\\]fx[/\\]passes[/\\]')
 _PACKAGE_ROOT = Path(os.path.normpath(__file__)).parent.parent
@@ -75,7 +75,7 @@ def _is_generated_or_ours(file: str) -> bool:
 
 
 def is_user_file(file: str) -> bool:
-    return not _is_generated_or_ours(file) and not _TORCH_FILE.search(file)
+    return not _is_generated_or_ours(file) and not _LIBRARY_FILE.search(file)
 
 
 @lru_cache(maxsize=1024)

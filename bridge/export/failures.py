@@ -54,7 +54,9 @@ def needs_value(error: Exception) -> bool:
 
 
 def leaves_for_numpy(error: Exception) -> bool:
-    return any(".numpy() is not supported" in str(cause) for cause in _causes(error))
+    """With a tensor, or with a size."""
+    signs = ".numpy() is not supported", "which has no callable sqrt method"
+    return any(sign in str(cause) for cause in _causes(error) for sign in signs)
 
 
 def is_limit_of_tracing(error: Exception) -> bool:

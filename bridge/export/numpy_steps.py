@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +23,12 @@ TracedArray = traced_numpy.ndarray
 
 _OUTSIDE = "do the same with torch's operators, or outside the model."
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_OF_SIZES: dict[str, Callable[[Any, Any], Any]] = {
+    "prod": operator.mul,
+    "sum": operator.add,
+    "max": torch.sym_max,
+    "min": torch.sym_min,
+}
 
 
 @contextlib.contextmanager
@@ -64,15 +71,30 @@ class TracedNumPy(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(np, name)
+        if real is np.sqrt:
+            return _root
         if not callable(real) or isinstance(real, type | np.ufunc):
             return real
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if name in _OF_SIZES and len(args) == 1 and not kwargs and _are_sizes(args[0]):
+                return functools.reduce(_OF_SIZES[name], args[0])
             if not any(map(_is_traced, tree_leaves((args, kwargs)))):
                 return real(*args, **kwargs)
             return _call("numpy", name, args, kwargs)
 
         return functools.wraps(real)(call)
+
+
+def _root(value: Any, *args: Any, **kwargs: Any) -> Any:
+    is_size = isinstance(value, torch.SymInt | torch.SymFloat)
+    return torch.sym_sqrt(torch.sym_float(value)) if is_size else np.sqrt(value, *args, **kwargs)
+
+
+def _are_sizes(value: Any) -> bool:
+    """As in `np.prod(x.shape[1:])`, which stays a size."""
+    kinds = set(map(type, value)) if isinstance(value, tuple | list) else set()
+    return kinds - {int} == {torch.SymInt}
 
 
 def _is_traced(value: Any) -> bool:

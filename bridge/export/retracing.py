@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from bridge.export import failures
 from bridge.export.casts import Casts
 from bridge.export.flow import Rewrites, Site
@@ -54,9 +56,14 @@ class Retracer:
         return result
 
     def _learn(self, trace: Trace) -> bool:
-        news = [self._learn_at(stack, self._rewrites.add_loop) for stack in trace.counting_sites]
+        news = list(map(self._learn_from_count, trace.counting_sites))
         news += [self._learn_at(s, self._rewrites.add_selection) for s in self._selections(trace)]
         return (trace.error is not None and self._learn_from_error(trace.error)) or any(news)
+
+    def _learn_from_count(self, stack: list[Site]) -> bool:
+        if any(stack[-1].scope.get(name) is np for name in stack[-1].code.co_names):
+            self._aids = replace(self._aids, follows_numpy=True)
+        return self._learn_at(stack, self._rewrites.add_loop)
 
     def _selections(self, trace: Trace) -> list[list[Site]]:
         if len(trace.branching_sites) < _MANY_BRANCHES:

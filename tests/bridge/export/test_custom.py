@@ -51,6 +51,20 @@ def through_numpy(x):
     return torch.from_numpy(both).to(x.device), torch.tensor(np.linalg.norm(both, axis=1)).to(x)
 
 
+def with_sizes_in_numpy(x):
+    n = x.shape[0]
+    is_later = torch.from_numpy(np.triu(np.ones((n, n)), k=1).astype("uint8")).to(x.device) == 1
+    weights = (x @ x.T / np.sqrt(n)).masked_fill(is_later, -1e9).softmax(-1)
+    return (weights @ x).reshape(int(np.prod(x.shape))) / np.max(x.shape)
+
+
+def test_sizes_stay_dynamic_in_numpy():
+    engine = convert(with_sizes_in_numpy, (torch.randn(5, 3),), **ROWS)
+    assert not engine.report.sides
+    for n in (1, 2, 7, 12):
+        assert_matches(engine, with_sizes_in_numpy, torch.randn(n, 3))
+
+
 def test_steps_in_numpy_convert():
     engine = convert(through_numpy, (torch.randn(5, 3),), **ROWS)
     assert np is through_numpy.__globals__["np"] and np.__spec__.name == "numpy"
