@@ -18,7 +18,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bridge.export.flow import parts
-from bridge.export.numpy_steps import TracedArray, TracedNumPy
+from bridge.export.numpy_steps import TracedArray, TracedNumPy, root
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 
@@ -64,12 +64,7 @@ def _truncated(number: Any) -> Any:
     return torch.sym_int(number * 1.0 if is_signed else number)
 
 
-def _root(number: Any) -> Any:
-    return (
-        torch.sym_sqrt(torch.sym_float(number))
-        if isinstance(number, _NUMBERS)
-        else math.sqrt(number)
-    )
+_root = functools.partial(root, math.sqrt)
 
 
 class _Math(types.ModuleType):

@@ -72,7 +72,7 @@ class TracedNumPy(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         real = getattr(np, name)
         if real is np.sqrt:
-            return _root
+            return functools.partial(root, real)
         if not callable(real) or isinstance(real, type | np.ufunc):
             return real
 
@@ -86,9 +86,10 @@ class TracedNumPy(types.ModuleType):
         return functools.wraps(real)(call)
 
 
-def _root(value: Any, *args: Any, **kwargs: Any) -> Any:
+def root(plain: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands for the square root `plain`, which takes no size."""
     is_size = isinstance(value, torch.SymInt | torch.SymFloat)
-    return torch.sym_sqrt(torch.sym_float(value)) if is_size else np.sqrt(value, *args, **kwargs)
+    return torch.sym_sqrt(torch.sym_float(value)) if is_size else plain(value, *args, **kwargs)
 
 
 def _are_sizes(value: Any) -> bool:

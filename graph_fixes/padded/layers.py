@@ -9,7 +9,7 @@ from graph_fixes import query
 from graph_fixes.padded import statistics
 from graph_fixes.padded.padder import Padded, PaddedRule, Padder, Unbounded, require_in_order
 
-_MIXES = "it mixes the entries of that axis"
+MIXES = "it mixes the entries of that axis"
 
 
 def _independent(node: gs.Node, pad: Padder) -> list[Padded]:
@@ -27,7 +27,7 @@ def _independent(node: gs.Node, pad: Padder) -> list[Padded]:
     if node.op in statistics.OPERATORS and not free.issuperset(value.axes):
         return [statistics.over_real_entries(node, pad)]
     if not free.issuperset(value.axes) or node.attrs.get("training_mode"):
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     return [Padded(result, value.axes) for result in pad.again(node, value.tensor)]
 
 
@@ -49,7 +49,7 @@ def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
     is_uneven = node.op == "AveragePool" and any(pads) and not attrs.get("count_include_pad")
     is_implied = attrs.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in attrs
     if 1 in spatial or is_uneven or is_implied or attrs.get("ceil_mode") or len(node.outputs) > 1:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     kernel = attrs.get("kernel_shape") or node.inputs[1].shape[2:]
     axes, seen = dict(value.axes), []
     require_in_order(*(axes[axis] for axis in spatial))
@@ -75,7 +75,7 @@ def _windowed(node: gs.Node, pad: Padder) -> list[Padded]:
 def _grid_sample(node: gs.Node, pad: Padder) -> Padded:
     image, grid = map(pad.value, node.inputs)
     if set(image.axes) - {0}:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     image = pad.fit(image, 0, pad.length(grid, 0)) if 0 in {*image.axes, *grid.axes} else image
     (result,) = pad.copy(node, [image.tensor, pad.filled(grid, 0)])
     return Padded(result, {axis + (axis > 0): length for axis, length in grid.axes.items()})
@@ -84,7 +84,7 @@ def _grid_sample(node: gs.Node, pad: Padder) -> Padded:
 def _roi_align(node: gs.Node, pad: Padder) -> Padded:
     image, boxes, owners = map(pad.value, node.inputs)
     if image.axes:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     owners = pad.fit(owners, 0, pad.length(boxes, 0))
     (result,) = pad.copy(node, [image.tensor, pad.filled(boxes, 0), pad.filled(owners, 0)])
     return Padded(result, boxes.axes)
@@ -94,7 +94,7 @@ def _recurrent(node: gs.Node, pad: Padder) -> list[Padded]:
     """A padded time axis becomes each sequence's own length."""
     steps, inputs = pad.value(node.inputs[0]), [*node.inputs, *[None] * (5 - len(node.inputs))]
     if node.attrs.get("layout") or 2 in steps.axes:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     time, batch = pad.length(steps, 0), pad.length(steps, 1)
     # The steps past the end may be computed, and then dropped.
     inputs[0] = pad.filled(steps, 0, [0])
@@ -114,7 +114,7 @@ def _attention(node: gs.Node, pad: Padder) -> Padded:
     labels = ["bhqd", "bgkd", "bgkv", *("bhqk"[4 - mask.rank :] for mask in given[3:])]
     values, lengths = pad.join(given, labels)
     if set(lengths) - set("bqk"):
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     # A weight of zero does not hide NaN. Padded queries, and rows of the batch, touch no others.
     tensors = [pad.filled(v, 0, [2]) if i in (1, 2) else v.tensor for i, v in enumerate(values)]
     keys, is_causal = pad.length(values[1], 2), node.attrs.get("is_causal")

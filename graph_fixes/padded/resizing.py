@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import query, resize_places
 from graph_fixes.padded import amounts
+from graph_fixes.padded.layers import MIXES
 from graph_fixes.padded.padder import (
     Length,
     Padded,
@@ -16,13 +17,11 @@ from graph_fixes.padded.padder import (
     require_in_order,
 )
 
-_MIXES = "it mixes the entries of that axis"
-
 
 def _resize(node: gs.Node, pad: Padder) -> Padded:
     value, attrs = pad.value(node.inputs[0]), node.attrs
     if "axes" in attrs:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     scales = query.constant(query.operand(node, 2))
     if query.operand(node, 3) is not None:
         scales, wanted = None, [amounts.length_of(n, pad) for n in amounts.elements(node.inputs[3])]
@@ -38,15 +37,15 @@ def _resize(node: gs.Node, pad: Padder) -> Padded:
             for own, scale in zip(pad.lengths(value), scales, strict=True)
         ]
     else:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     coordinates = resize_places.coordinates(node)
     if attrs.get("exclude_outside") or attrs.get("antialias") or coordinates is None:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     if scales is not None and coordinates != "align_corners":
         return _enlarged(node, wanted, pad)
     is_stretched = attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if attrs.get("mode") != "linear" or not is_stretched:
-        raise Unbounded(_MIXES)
+        raise Unbounded(MIXES)
     for axis, new in enumerate(wanted):
         own = pad.length(value, axis)
         if not new.equals(own) and new is not own.whole:

@@ -27,7 +27,7 @@ class Fitting(TorchFunctionMode):
 
     def __init__(self, test: Test, names: Collection[str], variables: Mapping[str, Any]) -> None:
         super().__init__()
-        self._test, self._names = opened(test), names
+        self._test = opened(test)
         self._is_trying, self._has_failed = isinstance(self._test, torch.SymBool), False
         self._before = {name: variables[name] for name in names if name in variables}
         # Each result, and what it is where the side is not taken.
