@@ -29,6 +29,7 @@ class Fault(enum.StrEnum):
     NESTED_SUMS = enum.auto()
     LOST_SLICE = enum.auto()
     UNIFORM_BIAS = enum.auto()
+    EARLY_READS = enum.auto()
     NARROW_CONVOLUTION = enum.auto()
     # Worked around by the runtime.
     GROWING_CONTEXTS = enum.auto()

@@ -37,9 +37,9 @@ def without(*faults):
         LIBRARY.quirks = before
 
 
-def engine_of(model, feed, skip=(), **ranges):
+def engine_of(model, feed, skip=(), max_cuda_graphs=0, **ranges):
     options = bridge.Options(
-        verify=False, cache=False, max_cuda_graphs=0, skip_passes=skip, buckets=False
+        verify=False, cache=False, max_cuda_graphs=max_cuda_graphs, skip_passes=skip, buckets=False
     )
     return bridge.export_and_build(model, (), feed, profiles=ranges or None, options=options)
 
@@ -184,6 +184,19 @@ def unfused_pointwise():
         return engine.backend.prepare(0, [(2, 1024, 14, 14)]).plan.engine.num_layers
 
     return layers(1) > layers(2)
+
+
+def early_reads():
+    steps = (f"c{i} = Conv(x{i}, w) s{i} = Add(c{i}, x{i}) x{i + 1} = Relu(s{i})" for i in range(6))
+    text = f"g (float[n, 256, 40, 40] x0) => (float[n, 256, 40, 40] x6) {{ {' '.join(steps)} }}"
+    model = parse(text, w=normal(256, 256, 1, 1) / 32)
+    feeds = [{"x0": normal(1, 256, 40, 40, seed=seed)} for seed in range(6)]
+    # Launched one by one, the kernels are too far apart.
+    engine = engine_of(model, feeds[0], max_cuda_graphs=1, n=(1, 1, 16))
+    return not all(
+        np.allclose(*engine.run([feed["x0"]]), *graphs.run(model, feed), 0.05, 0.05)
+        for feed in feeds
+    )
 
 
 def dropped_updates():

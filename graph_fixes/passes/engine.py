@@ -24,6 +24,7 @@ from graph_fixes.passes.tidy.no_ops import no_ops
 from graph_fixes.passes.workarounds.crowded_scatter import crowded_scatter
 from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
 from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
+from graph_fixes.passes.workarounds.early_reads import early_reads
 from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
@@ -69,4 +70,5 @@ ENGINE_PASSES = (
     distinct_rows,
     distinct_widths,
     wide_sums,
+    early_reads,
 )
