@@ -25,13 +25,10 @@ _COMPOSITE = ("Attention", "GRU", "LSTM", "RNN")
 
 
 def rounds(node: gs.Node) -> bool:
-    """Whether TensorRT computes it in TF32. Depthwise convolutions use no tensor cores."""
+    """Whether TensorRT may compute it in TF32, as even a depthwise convolution at some sizes."""
     if node.op not in (*_BILINEAR, *_COMPOSITE) or not query.is_standard(node):
         return False
-    if len(node.inputs) < 2 or node.inputs[0].dtype != np.float32:
-        return False
-    is_grouped = node.op == "Conv" and node.attrs.get("group", 1) > 1
-    return not (is_grouped and query.rank(node.inputs[1]) and node.inputs[1].shape[1] == 1)
+    return len(node.inputs) > 1 and node.inputs[0].dtype == np.float32
 
 
 def imitate(model: Model, exact: Collection[str] = ()) -> None:
@@ -87,7 +84,7 @@ def _of_parts(node: gs.Node, edit: Builder) -> gs.Tensor:
 
 
 def _summed_axes(node: gs.Node) -> tuple[int, int] | None:
-    """Of each operand."""
+    """Of each operand. None where three products do better than one."""
     if node.op == "Gemm":
         return 1 - node.attrs.get("transA", 0), node.attrs.get("transB", 0)
     if node.op == "MatMul" and (rank := query.rank(node.inputs[1])):
@@ -96,7 +93,8 @@ def _summed_axes(node: gs.Node) -> tuple[int, int] | None:
         is_known = query.is_static(node.inputs[0].shape[1:2]) and query.is_static(
             node.inputs[1].shape
         )
-        return (1, int(node.op == "Conv")) if is_known else None
+        is_depthwise = is_known and 1 < node.attrs.get("group", 1) == node.inputs[0].shape[1]
+        return (1, int(node.op == "Conv")) if is_known and not is_depthwise else None
     return None
 
 

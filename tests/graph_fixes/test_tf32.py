@@ -14,6 +14,7 @@ PRODUCTS = {
     "ConvTranspose(x, w, bias)": ((2, 4, 8), (4, 8, 3)),
     "Gemm<transA = 1>(x, w)": ((32, 8), (32, 8)),
     "Conv<group = 2>(x, w, bias)": ((2, 6, 8), (8, 3, 3)),
+    "Conv<group = 8>(x, w, bias)": ((2, 8, 6, 6), (8, 1, 3, 3)),
     "ConvTranspose<group = 2>(x, w, bias)": ((2, 6, 8), (6, 4, 3)),
     'Einsum<equation = "ij,ik->jk">(x, x)': ((32, 8), (1,)),
 }
