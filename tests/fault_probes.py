@@ -199,6 +199,17 @@ def early_reads():
     )
 
 
+def missing_group_norm():
+    text = """g (float[2, 320, 16, 16] x) => (float[2, 320, 16, 16] y) {
+        y = GroupNormalization<num_groups = 32>(x, scale, bias)
+    }"""
+    model = parse(text, 21, scale=normal(320), bias=normal(320, seed=1))
+    try:
+        return is_wrong(model, {"x": normal(2, 320, 16, 16)})
+    except bridge.RunError as error:
+        return "cubin" in str(error)
+
+
 def dropped_updates():
     model = parse(
         "g (float[n] x, int64[k, 1] i, float[k] u) => (float[n] y) { y = ScatterND(x, i, u) }"

@@ -27,6 +27,7 @@ from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
 from graph_fixes.passes.workarounds.early_reads import early_reads
 from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
+from graph_fixes.passes.workarounds.open_groups import open_groups
 from graph_fixes.passes.workarounds.pointwise_convolutions import pointwise_convolutions
 from graph_fixes.passes.workarounds.rounded_operands import rounded_operands
 from graph_fixes.passes.workarounds.second_query import second_query
@@ -53,6 +54,7 @@ AFTER_PADDING = (
 ENGINE_PASSES = (
     exact_remainder,
     recurrent_loop,
+    open_groups,
     rounded_operands,
     small_products,
     short_chains,
