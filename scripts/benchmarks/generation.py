@@ -1,14 +1,13 @@
 """Greedy generate() in float16, beside eager and transformers' compiled static cache.
 
 Each contender has a process of its own, with empty caches. It is ready when its first call has
-answered. Host memory is the peak resident set of that process and its children, summed. GPU memory
-is what the device has lost since before the model was made, so it needs the GPU alone.
+answered, and is timed while all others rest. Host memory is the peak resident set of that process
+and its children, summed. GPU memory is what the device gets back when the process ends.
 """
 
 from __future__ import annotations
 
 import argparse
-import fcntl
 import itertools
 import json
 import os
@@ -16,9 +15,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +40,14 @@ _COLUMNS = {
     "GPU": "{:.1f} GB",
     "host": "{:.1f} GB",
 }
-_SAMPLE_SECONDS = 0.1
+_CACHES = ("ONNX_BRIDGE_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_SAMPLE_SECONDS = 0.25
 
 
-def measure(name: str, contender: str, batches: Sequence[int], turn: Path) -> Iterator[Any]:
+def measure(name: str, contender: str, batches: Sequence[int], own: Path) -> Iterator[Any]:
     import generation_models as suite
     import torch
 
-    free, _ = torch.cuda.mem_get_info()
     model = suite.make(name)
 
     def seconds(call: Callable[..., Any], *size: int, runs: int = RUNS[contender]) -> float:
@@ -67,16 +66,17 @@ def measure(name: str, contender: str, batches: Sequence[int], turn: Path) -> It
     ready = time.perf_counter() - start
     for batch in batches:
         seconds(generate, batch, suite.NEW_TOKENS, runs=1)
+    (own / "ready").touch()
+    sys.stdin.read()
+    for batch in batches:
         row = {"model": name, "contender": contender, "batch": batch, "ready": ready}
-        with turn.open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            steps = suite.NEW_TOKENS / seconds(generate, batch, suite.NEW_TOKENS)
-            row["first token"] = 1e3 * seconds(generate, batch, 1, runs=5)
-            if name == "llama":
-                row["after 1024"] = 1e3 * seconds(generate, batch, 1, suite.LONG_PROMPT, runs=5)
+        steps = suite.NEW_TOKENS / seconds(generate, batch, suite.NEW_TOKENS)
+        row["first token"] = 1e3 * seconds(generate, batch, 1, runs=5)
+        if name == "llama":
+            row["after 1024"] = 1e3 * seconds(generate, batch, 1, suite.LONG_PROMPT, runs=5)
         row["tokens a second"] = batch * steps
         row["of the bandwidth"] = steps * suite.step_bytes(model) / bandwidth()
-        yield row | {"GPU": (free - torch.cuda.mem_get_info()[0]) / 1e9}
+        yield row | {"free": torch.cuda.mem_get_info()[0]}
 
 
 def bandwidth() -> float:
@@ -89,18 +89,37 @@ def bandwidth() -> float:
     return 2e3 * kilohertz * bits / 8
 
 
-def in_own_process(job: tuple[str, str, Sequence[int]], folder: Path) -> list[dict[str, Any]]:
-    own = Path(tempfile.mkdtemp(dir=folder))
-    caches = ("ONNX_BRIDGE_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    environment = os.environ | {name: str(own / name) for name in caches}
-    command = [sys.executable, __file__, "--measure", json.dumps([*job, str(own)])]
-    child, peak = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL), 0
-    while child.poll() is None:
-        peak = max(peak, sum(resident(child)))
-        time.sleep(_SAMPLE_SECONDS)
-    if child.returncode:
-        return [{"model": job[0], "contender": f"{job[1]} failed"}]
-    return [row | {"host": peak / 1e9} for row in json.loads((own / "rows.json").read_bytes())]
+class Job:
+    """Gets ready from construction on, and then waits to be asked for its rows."""
+
+    def __init__(self, job: tuple[str, str, Sequence[int]], folder: str) -> None:
+        self._job, self._own, self._peak = job, Path(tempfile.mkdtemp(dir=folder)), 0
+        self._child = psutil.Popen(
+            [sys.executable, __file__, "--measure", json.dumps([*job, str(self._own)])],
+            env=os.environ | {name: str(self._own / name) for name in _CACHES},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+        )
+        self.getting_ready = threading.Thread(target=self._watch_memory)
+        self.getting_ready.start()
+
+    def rows(self) -> list[dict[str, Any]]:
+        import torch
+
+        torch.cuda.mem_get_info()  # Makes this process's own context, ahead of both readings.
+        self._child.communicate()
+        if self._child.returncode:
+            return [{"model": self._job[0], "contender": f"{self._job[1]} failed"}]
+        rows, free = (
+            json.loads((self._own / "rows.json").read_bytes()),
+            torch.cuda.mem_get_info()[0],
+        )
+        return [row | {"host": self._peak / 1e9, "GPU": (free - row["free"]) / 1e9} for row in rows]
+
+    def _watch_memory(self) -> None:
+        while self._child.poll() is None and not (self._own / "ready").exists():
+            self._peak = max(self._peak, sum(resident(self._child)))
+            time.sleep(_SAMPLE_SECONDS)
 
 
 def main() -> None:
@@ -112,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         *job, own = arguments.measure
-        rows = list(measure(job[0], job[1], job[2], Path(own).parent / "turn"))
+        rows = list(measure(job[0], job[1], job[2], Path(own)))
         Path(own, "rows.json").write_text(json.dumps(rows))
         return
     from bridge.runtime import cuda
@@ -127,10 +146,12 @@ def main() -> None:
         for batches in ([[1], [8]] if contender == "compiled" else [[1, 8]])
     ]
     print(f"{cuda.describe(0)}\n\n| {' | '.join(_COLUMNS)} |\n|{' --- |' * len(_COLUMNS)}")
-    workers = len(jobs) if arguments.together else 1
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
-        for done in as_completed([pool.submit(in_own_process, job, Path(folder)) for job in jobs]):
-            for row in done.result():
+    with tempfile.TemporaryDirectory() as folder:
+        for group in [jobs] if arguments.together else [[job] for job in jobs]:
+            started = [Job(job, folder) for job in group]
+            for each in started:
+                each.getting_ready.join()
+            for row in itertools.chain.from_iterable(each.rows() for each in started):
                 cells = (
                     form.format(row[key]) if key in row else "" for key, form in _COLUMNS.items()
                 )
