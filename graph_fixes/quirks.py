@@ -30,6 +30,7 @@ class Fault(enum.StrEnum):
     LOST_SLICE = enum.auto()
     UNIFORM_BIAS = enum.auto()
     EARLY_READS = enum.auto()
+    GATED_BIAS = enum.auto()
     MISSING_GROUP_NORM = enum.auto()
     NARROW_CONVOLUTION = enum.auto()
     # Worked around by the runtime.

@@ -210,6 +210,19 @@ def missing_group_norm():
         return "cubin" in str(error)
 
 
+def gated_bias():
+    text = """g (float16[2, 1024, 320] x) => (float16[2, 1024, 640] y) {
+        product = MatMul(x, w)
+        both = Add(product, bias)
+        hidden, gate = Split<axis = -1, num_outputs = 2>(both)
+        active = Gelu(gate)
+        y = Mul(hidden, active)
+    }"""
+    weights = {"w": normal(320, 1280) / 18, "bias": normal(1280, seed=1)}
+    model = parse(text, 20, **{name: values.astype("f2") for name, values in weights.items()})
+    return is_wrong(model, {"x": normal(2, 1024, 320, seed=2).astype("f2")}, tolerance=0.1)
+
+
 def dropped_updates():
     model = parse(
         "g (float[n] x, int64[k, 1] i, float[k] u) => (float[n] y) { y = ScatterND(x, i, u) }"

@@ -12,6 +12,7 @@ from graph_fixes.passes.lower.long_scatter import long_scatter
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
 from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
+from graph_fixes.passes.speed.few_pixels import few_pixels
 from graph_fixes.passes.speed.one_query import one_query
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
@@ -25,6 +26,7 @@ from graph_fixes.passes.workarounds.crowded_scatter import crowded_scatter
 from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
 from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
 from graph_fixes.passes.workarounds.early_reads import early_reads
+from graph_fixes.passes.workarounds.gated_bias import gated_bias
 from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.open_groups import open_groups
@@ -54,6 +56,7 @@ AFTER_PADDING = (
 ENGINE_PASSES = (
     exact_remainder,
     recurrent_loop,
+    few_pixels,
     open_groups,
     rounded_operands,
     small_products,
@@ -67,6 +70,7 @@ ENGINE_PASSES = (
     open_attention,
     pointwise_convolutions,
     uniform_bias,
+    gated_bias,
     crowded_scatter,
     subtracted_products,
     distinct_rows,

@@ -33,7 +33,7 @@ def _run(model: Model, target: Target) -> Changes:
     def set_apart(node: gs.Node, edit: Rewriter) -> Replacement:
         if not (names := racing.get(node.name)):
             return None
-        return edit.copy(node, [_apart(t, edit) if t.name in names else t for t in node.inputs])
+        return edit.copy(node, [apart(t, edit) if t.name in names else t for t in node.inputs])
 
     return set_apart.run(model, target) if racing else []
 
@@ -85,5 +85,6 @@ def _is_settled(name: str, product: gs.Node, places: dict[str, int]) -> bool:
     return False
 
 
-def _apart(tensor: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+def apart(tensor: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    """The same values, by operators that no product's kernel takes in."""
     return edit.tagged(edit.op("Where", edit.op("IsNaN", tensor), np.nan, tensor), _APART)

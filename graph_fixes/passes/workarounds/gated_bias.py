@@ -1,0 +1,67 @@
+"""Keeps the bias of a product whose activation is then multiplied by a tensor.
+
+    hidden, gate = self.linear(x).chunk(2, dim=-1)
+    y = hidden * F.gelu(gate)
+
+    before: MatMul, Add, Gelu, Mul
+    after:  the activation goes through a Where that changes nothing
+
+TensorRT-RTX makes one layer of the product, the bias and a GELU or ReLU there, and runs it without
+the bias.
+"""
+
+from __future__ import annotations
+
+import enum
+
+import onnx_graphsurgeon as gs
+
+from graph_fixes import query
+from graph_fixes.passes.workarounds.early_reads import apart
+from graph_fixes.quirks import Fault
+from graph_fixes.rewrite import Replacement, Rewriter, rule
+
+_VIEWS = frozenset({"Cast", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
+
+
+class _Stage(enum.IntEnum):
+    PRODUCT = enum.auto()
+    BIASED = enum.auto()
+    # Within a GELU that is written by hand.
+    CURVED = enum.auto()
+    ACTIVATED = enum.auto()
+
+
+_AFTER_BIAS = {
+    "Erf": _Stage.CURVED,
+    "Tanh": _Stage.CURVED,
+    "Gelu": _Stage.ACTIVATED,
+    "Relu": _Stage.ACTIVATED,
+}
+
+
+@rule(fault=Fault.GATED_BIAS)
+def gated_bias(node: gs.Node, edit: Rewriter) -> Replacement:
+    stages = edit.memory
+    stage = max((stages.get(tensor.name, 0) for tensor in node.inputs), default=0)
+    is_by_number = any(query.scalar(tensor) is not None for tensor in node.inputs)
+    if stage == _Stage.ACTIVATED and node.op in ("Div", "Mul") and not is_by_number:
+        return edit.copy(
+            node, [apart(t, edit) if stages.get(t.name) == stage else t for t in node.inputs]
+        )
+    if after := _stage_after(node, stage, is_by_number=is_by_number):
+        stages |= {tensor.name: after for tensor in node.outputs}
+    return None
+
+
+def _stage_after(node: gs.Node, stage: int, *, is_by_number: bool) -> int:
+    if node.op in ("Gemm", "MatMul"):
+        return _Stage.PRODUCT if query.operand(node, 2) is None else _Stage.BIASED
+    if node.op in _VIEWS or (is_by_number and node.op in ("Add", "Div", "Mul", "Pow")):
+        return stage
+    if stage == _Stage.PRODUCT:
+        is_bias = node.op == "Add" and any(isinstance(t, gs.Constant) for t in node.inputs)
+        return _Stage.BIASED if is_bias else 0
+    if stage == _Stage.BIASED:
+        return stage if node.op in ("Add", "Mul") else _AFTER_BIAS.get(node.op, 0)
+    return _Stage.ACTIVATED if stage == _Stage.CURVED and node.op == "Mul" else 0
