@@ -26,7 +26,10 @@ from bridge.pipeline.reuse import Entry
 from bridge.report import Report, Side
 from bridge.report.progress import Stages
 from bridge.runtime import Engine
+from bridge.runtime.plan import MissingKernelError
 from bridge.verify import Verifier
+
+_THIS_GPU_ALONE = "The plan is for this kind of GPU alone: one for all kinds lacked a kernel here."
 
 
 def export_and_build(
@@ -130,7 +133,13 @@ def _convert(
             )
             return choice.best(replace(attempts, on_built=on_built), precision)
 
-    best = without_failing_passes(checked, options)
+    try:
+        best = without_failing_passes(checked, options)
+    except MissingKernelError:
+        if options.target_gpu:
+            raise
+        exported.notes.append(_THIS_GPU_ALONE)
+        best = without_failing_passes(checked, replace(options, target_gpu="current"))
     with stages("bundle", "writing the bundle"):
         best.engine.on_gpu.save_kernels(best.workspace.path)
         bundle.finish(best.workspace.path, best.manifest, best.engine.report, verifier.cases)

@@ -17,10 +17,16 @@ from bridge.trt.gpus import OutOfMemoryError
 Shape = tuple[int, ...]
 
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|failed to allocate", re.IGNORECASE)
+_MISSING_KERNEL = "Compatible cubin or ptx module"
+_FOR_THIS_GPU = "Make a plan for this GPU with `onnx-bridge rebuild BUNDLE --target-gpu current`."
 
 
 class TensorRTError(RunError):
     """TensorRT failed for a reason that lies neither in the call nor in the GPU's memory."""
+
+
+class MissingKernelError(TensorRTError):
+    """The plan has a kernel that was built for other GPUs alone."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,8 @@ class Plan:
 
     def failure(self, doing: str, kind: type[RunError] = TensorRTError) -> RunError:
         cause = " ".join([f"TensorRT could not {doing}.", *self.library.take_errors()[:1]])
+        if _MISSING_KERNEL in cause:
+            return MissingKernelError(cause, _FOR_THIS_GPU)
         return OutOfMemoryError(cause) if _OUT_OF_MEMORY.search(cause) else kind(cause)
 
 

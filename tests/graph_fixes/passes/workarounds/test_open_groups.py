@@ -33,6 +33,13 @@ def test_after_a_convolution_the_operator_stays():
 
 
 @pytest.mark.gpu
+def test_an_engine_loads_where_the_pass_misses_one():
+    model, image = nn.GroupNorm(32, 320), torch.randn(2, 320, 16, 16)
+    engine = convert(model, (image,), options={"skip_passes": ["open_groups"]})
+    assert_matches(engine, model, image)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_engine_that_begins_with_one_loads(precision):
     model = nn.Sequential(nn.GroupNorm(32, 320), nn.SiLU(), nn.Conv2d(320, 8, 1))
