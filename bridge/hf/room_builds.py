@@ -18,7 +18,7 @@ from bridge.runtime.bucket_files import Buckets
 
 WITHOUT = "There are no plans of fixed shapes, so a step compiles when it first meets a size: "
 # Each takes nearly a gigabyte. More would be the peak of a large model's conversion.
-_BUILDERS = 5
+_BUILDERS = 4
 
 
 class RoomBuilds(contextlib.ExitStack):

@@ -2,13 +2,18 @@
 
 It copies such an input on every call if its width is not aligned, as a vocabulary's seldom is, or
 if the product has a single row. For GPT-2's head that is 77 MB, and for one token every weight.
+
+A decoder's step also takes its weights in a few parts of their depth, as one batched product. That
+occupies more of the GPU, and the next kernel adds the parts at no cost.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from bridge.runtime.bucket_files import StoredWeight
@@ -20,35 +25,68 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 # Elements. A smaller weight is copied as quickly as the kernels added here are launched.
 _VERY_LARGE = 2**21
 _ALIGNMENT = 8
+_MOST_TOKENS = 8
+# A vocabulary's width occupies the GPU as it is.
+_WIDEST_IN_PARTS = 2**14
+_SHORTEST_PART, _MOST_PARTS = 192, 4
 
 
 def read_in_place(model: Model, stored: dict[str, StoredWeight]) -> None:
     """Adds to `stored` the spare columns that its weights now need."""
     widths = {}
     for weight in (t for t in model.graph.inputs if t.name in stored and _suits(t)):
-        depth, width = weight.shape
-        stored[weight.name] = replace(stored[weight.name], spare=-width % _ALIGNMENT)
+        (depth, width), parts = weight.shape, _parts(weight)
+        if spare := -width % _ALIGNMENT:
+            # Buckets share weights by name, and another may take this one as it is.
+            plain, weight.name = weight.name, f"{weight.name}+{spare}"
+            stored[weight.name] = replace(stored.pop(plain), spare=spare)
+        shape = [*[parts] * (parts > 1), depth // parts, width + spare]
         for form in _forms(weight):
-            form.shape, widths[form.name] = [depth, width + stored[weight.name].spare], width
+            form.shape, widths[form.name] = list(shape), width
 
     @rule(*PRODUCTS)
     def cut_back(node: gs.Node, edit: Rewriter) -> Replacement:
         rows, weight = node.inputs[:2]
         if (width := widths.get(weight.name)) is None:
             return None
-        is_one_row = math.prod(rows.shape[:-1]) == 1
-        if not is_one_row and width == weight.shape[1]:
+        is_one_row, is_whole = math.prod(rows.shape[:-1]) == 1, len(weight.shape) == 2
+        if not is_one_row and is_whole and width == weight.shape[1]:
             return None
         narrow = _narrow_rows(node) or rows
-        narrow = edit.op("Concat", narrow, narrow, axis=-2) if is_one_row else narrow
-        # The builder reads casts as a wide sum only where they lie right around the product.
-        result = edit.cast(edit.op("MatMul", edit.cast(narrow, rows.dtype), weight), narrow.dtype)
+        # Unlike a Concat, this fuses with a norm before it.
+        narrow = edit.op("Mul", narrow, [[1], [0]]) if is_one_row else narrow
+        result = (_product if is_whole else _in_parts)(narrow, weight, edit)
         result = edit.slice(edit.slice(result, -2, 0, rows.shape[-2]), -1, 0, width)
         result = scaled(edit.cast(result, rows.dtype), node.attrs.get("alpha", 1.0), edit)
         return with_bias(result, node, edit)
 
     cut_back.run(model, Target())
     model.remove_dead_nodes()
+
+
+def _product(rows: gs.Tensor, weight: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    # The builder reads casts as a wide sum only where they lie right around the product.
+    return edit.cast(edit.op("MatMul", edit.cast(rows, weight.dtype), weight), rows.dtype)
+
+
+def _in_parts(rows: gs.Tensor, weight: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    parts, depth, width = weight.shape
+    stacked = edit.transpose(edit.reshape(rows, -1, parts, depth), [1, 0, 2])
+    products = _product(stacked, weight, edit)
+    terms = (edit.cast(edit.slice(products, 0, n, n + 1), np.float32) for n in range(parts))
+    total = functools.reduce(functools.partial(edit.op, "Add"), terms)
+    return edit.reshape(edit.cast(total, rows.dtype), *rows.shape[:-1], width)
+
+
+def _parts(weight: gs.Tensor) -> int:
+    """Timed on an H200 for the weights of T5-base and of a Llama."""
+    (depth, width), nodes = weight.shape, _products_of(weight)
+    if width > _WIDEST_IN_PARTS or not all(
+        _narrow_rows(n) and _is_step(n.inputs[0]) for n in nodes
+    ):
+        return 1
+    parts = _MOST_PARTS if depth >= min(width, 2048) else 2
+    return parts if depth >= parts * _SHORTEST_PART and depth % (parts * 32) == 0 else 1
 
 
 def _narrow_rows(node: gs.Node) -> gs.Tensor | None:
@@ -71,16 +109,20 @@ def _suits(weight: gs.Tensor) -> bool:
         or (
             _multiplies_rows(node)
             and [t is form for t in node.inputs[:2]] == [False, True]
-            and (is_very_large or _is_one_token(node.inputs[0]))
+            and (is_very_large or _is_step(node.inputs[0]))
         )
         for form in _forms(weight)
         for node in form.outputs
     )
 
 
-def _is_one_token(rows: gs.Tensor) -> bool:
+def _products_of(weight: gs.Tensor) -> list[gs.Node]:
+    return [node for form in _forms(weight) for node in form.outputs if node.op in PRODUCTS]
+
+
+def _is_step(rows: gs.Tensor) -> bool:
     """In a decoder's step, what is added here fuses with the kernels between the products."""
-    return len(rows.shape) == 3 and math.prod(rows.shape[:-1]) == 1
+    return len(rows.shape) == 3 and rows.shape[1] == 1 and rows.shape[0] <= _MOST_TOKENS
 
 
 def _multiplies_rows(node: gs.Node) -> bool:
