@@ -33,6 +33,11 @@ class Guard:
         self._attributes = self.contents.attributes
         self._objection = self.contents.obstacle
 
+    @property
+    def has_objected(self) -> bool:
+        """When it was last asked."""
+        return bool(self._objection)
+
     def objection(self) -> str:
         """Why an engine would now be wrong; empty if it would not."""
         with self._lock:

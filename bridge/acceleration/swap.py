@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -67,6 +68,7 @@ class Swap(Patch):
         self.owner: Any = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        started = self._started(args, kwargs)
         if objection := self.guard.objection():
             return self._fall_back(args, kwargs, objection, objection)
         if is_autocast_on():
@@ -74,7 +76,9 @@ class Swap(Patch):
         refusals: list[RunError] = []
         for variant in self.variants:
             try:
-                if torch.is_grad_enabled() and isinstance(variant, Variant):
+                if variant in started:
+                    result = variant.nested(started[variant], args, kwargs)
+                elif torch.is_grad_enabled() and isinstance(variant, Variant):
                     result = self._with_gradients(variant, args, kwargs)
                 else:
                     result = variant(args, kwargs)
@@ -89,6 +93,15 @@ class Swap(Patch):
         advice = _NEW_FORM if kind == CallError.__name__ else best.advice
         refusals.clear()  # Their tracebacks hold the arguments.
         return self._fall_back(args, kwargs, kind, best.cause, advice)
+
+    def _started(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Variant, list[Any]]:
+        """An engine's outputs, so that the GPU works while the guard reads a large model."""
+        if not (self.guard.has_objected or torch.is_grad_enabled() or is_autocast_on()):
+            for variant in self.variants:
+                if isinstance(variant, Variant) and not variant.takes_indices:
+                    with contextlib.suppress(RunError):
+                        return {variant: variant.run(variant.inputs(args, kwargs))}
+        return {}
 
     def _fall_back(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str, why: str, advice: str = ""

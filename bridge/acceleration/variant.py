@@ -55,6 +55,8 @@ class Variant:
         self._template = nesting.with_tensors(signature.result, result, empties)
         self._places = [leaf.device if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
         self._moves = any(place != device for place in self._places)
+        # They may lie past the tables of a stale engine. A lone integer is a timestep or the like.
+        self.takes_indices = any("int" in spec.dtype and spec.shape for spec in signature.inputs)
         self._input_rows = [
             spec.shape.index(BATCH) if BATCH in spec.shape else None for spec in signature.inputs
         ]

@@ -253,6 +253,17 @@ def test_an_engine_that_the_run_never_reaches_is_not_reported_as_swapped(app, lo
     assert not fast.engines and attributes(app) == attributes(App())
 
 
+def test_an_engine_that_started_ahead_of_the_guard_gives_no_stale_result():
+    model, x = torch.nn.Linear(256, 256).to(DEVICE).eval(), torch.randn(4, 256, device=DEVICE)
+    with torch.no_grad(), bridge.accelerate(model, lambda: model(x), options=OPTIONS) as fast:
+        model(x)
+        model.bias += 1
+        with pytest.warns(bridge.FallbackWarning, match="bias has changed"):
+            actual = model(x)
+        torch.testing.assert_close(actual, x @ model.weight.T + model.bias)
+        assert fast.calls == {"engine": 1, "pytorch": 1}
+
+
 def test_the_engine_comes_back_with_its_weights(app, fast):
     saved = copy.deepcopy(app.encoder.state_dict())
     app.encoder.first.weight.data += 1
