@@ -2,7 +2,9 @@
 
 from graph_fixes.passes.speed.causal_attention import causal_attention
 from graph_fixes.passes.speed.early_token import early_token
+from graph_fixes.passes.speed.finite_mask import finite_mask
 from graph_fixes.passes.speed.fold_batch_norm import fold_batch_norm
+from graph_fixes.passes.speed.joined_projections import joined_projections
 from graph_fixes.passes.speed.late_row_mask import late_row_mask
 from graph_fixes.passes.speed.packed_heads import packed_heads
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
@@ -12,6 +14,8 @@ from graph_fixes.passes.speed.thin_convolution import thin_convolution
 SPEED_PASSES = (
     causal_attention,
     packed_heads,
+    joined_projections,
+    finite_mask,
     late_row_mask,
     early_token,
     fold_batch_norm,

@@ -184,7 +184,15 @@ def test_weights_are_stored_once(exported):
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert len(list(lm.engine.path.glob("*.plan"))) == 1
     # A product that TF32 is too coarse for holds its weight in three parts.
-    split = (model.get_submodule(n.line.module[3:]) for n in lm.engine.report.kept_float32)
+    names = [node.line.module[3:] for node in lm.engine.report.kept_float32]
+    # The projections of keys and values are one product with that of the queries.
+    names += [
+        name.replace("q_proj", x)
+        for name in names
+        if "q_proj" in name
+        for x in ("k_proj", "v_proj")
+    ]
+    split = map(model.get_submodule, names)
     weights += 2 * sum(layer.weight.nbytes for layer in split if isinstance(layer, torch.nn.Linear))
     assert sum(file.stat().st_size for file in lm.engine.path.glob("model.onnx*")) < 1.3 * weights
 

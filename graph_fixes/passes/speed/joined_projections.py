@@ -1,0 +1,52 @@
+"""Projects queries, keys and values together where they then go separate ways.
+
+    q, k, v = (layer(x).view(batch, seq, -1, 64) for layer in layers)   # then into a cache
+
+    before: three products of x
+    after:  one product, and a Split
+
+TensorRT joins them by itself, but not in a bucket, whose weights are inputs. For one token each
+takes the time of a kernel, and hardly more for being wider.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from graph_fixes import query
+from graph_fixes.rewrite import Replacement, Rewriter, rule
+
+_ON_THE_WAY = frozenset({"Add", "Mul", "Reshape", "Transpose"})
+
+
+@rule("MatMul")
+def joined_projections(node: gs.Node, edit: Rewriter) -> Replacement:
+    if node.name in edit.memory:
+        return edit.memory[node.name]
+    products = [reader for reader in node.inputs[0].outputs if reader.op == "MatMul"]
+    if len(products) != 3 or not edit.is_in_main_graph or not all(map(_has_own_weight, products)):
+        return None
+    ways = [_way_from(product) for product in products]
+    # Those that go straight to their attention are for `packed_heads`.
+    if not all("Reshape" in way for way in ways) or all(way[-1] == "Attention" for way in ways):
+        return None
+    weights = [product.inputs[1].values for product in products]
+    # Joined by rows, since the weights are mostly transposed views.
+    joined = edit.op("MatMul", node.inputs[0], np.concatenate([each.T for each in weights]).T)
+    parts = edit.ops("Split", 3, joined, [each.shape[1] for each in weights], axis=-1)
+    edit.memory |= {product.name: part for product, part in zip(products, parts, strict=True)}
+    return edit.memory[node.name]
+
+
+def _has_own_weight(product: gs.Node) -> bool:
+    weight = query.constant(product.inputs[1])
+    return weight is not None and weight.ndim == 2 and len(product.inputs[1].outputs) == 1
+
+
+def _way_from(node: gs.Node) -> list[str]:
+    """The operators that its result goes through alone, and the first that does more."""
+    readers = [each for each in node.outputs[0].outputs if each.op not in query.READS_NO_VALUES]
+    if len(readers) != 1:
+        return [""]
+    return [readers[0].op, *(_way_from(readers[0]) if readers[0].op in _ON_THE_WAY else ())]
