@@ -83,7 +83,7 @@ def accelerate(
             decisions,
             settings,
             seconds,
-            was_checked=check.compares,
+            check,
             was_loaded=not store.has_news,
         )
         store.finish(seconds, fast.report.html())
@@ -152,8 +152,8 @@ def _report(
     decisions: Sequence[Decision],
     settings: Settings,
     seconds: Any,
+    check: ResultCheck,
     *,
-    was_checked: bool,
     was_loaded: bool,
 ) -> ApplicationReport:
     parts = [
@@ -175,7 +175,8 @@ def _report(
         parts,
         seconds_before=seconds[0],
         seconds_after=seconds[1],
-        was_checked=was_checked,
+        was_checked=check.compares,
+        was_checked_by_call=check.is_by_call,
         was_loaded=was_loaded,
     )
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from bridge.acceleration import patches, results
+from bridge.acceleration import feedback, patches, results
 from bridge.acceleration.application import Application
 from bridge.acceleration.rows import precision_of
 from bridge.acceleration.swap import Swap
@@ -25,6 +24,8 @@ class ResultCheck:
         self._application, self._expected, self._options = application, expected, options
         # A run that returns None leaves nothing to compare.
         self.compares = bool(options.verify) and any(v is not None for v in expected.values())
+        # Whether a loop magnifies rounding, so that its calls were compared and not its end.
+        self.is_by_call = False
 
     def require_repeated(self, result: results.Result) -> None:
         """`result` is of another run in PyTorch."""
@@ -51,8 +52,8 @@ class ResultCheck:
         return problem and f"The application's {problem}."
 
     def require_no_freed_weights(self, swaps: Sequence[Swap]) -> None:
-        if any(swap.site.generates for swap in swaps):
-            # With no original to stand in, text may differ. A freed module still raises.
+        if self.is_by_call or any(swap.site.generates for swap in swaps):
+            # With no original to stand in, the result may differ. A freed module still raises.
             self._application.result()
         elif problem := self.problem(swaps):
             raise _error(
@@ -62,13 +63,17 @@ class ResultCheck:
 
     def culprits(self, swaps: Sequence[Swap]) -> dict[Swap, str]:
         """The swaps to leave out, each with what it does. Raises if that is all of them."""
-        with _installed(swaps):
+        with patches.installed(swaps):
             if not (first := self.problem(swaps)):
                 return {}
         self.require_repeated(self._application.result())
+        if self._options.tolerance is None:
+            self.is_by_call = feedback.explains_difference(swaps, lambda: self.problem(swaps))
+        if self.is_by_call:
+            return {}
         found: dict[Swap, str] = {}
         for count, swap in enumerate(swaps, 1):
-            with _installed(tried := [each for each in swaps[:count] if each not in found]):
+            with patches.installed(tried := [each for each in swaps[:count] if each not in found]):
                 if problem := first if len(tried) == len(swaps) else self.problem(tried):
                     found[swap] = problem
         if len(found) == len(swaps):
@@ -93,15 +98,6 @@ class ResultCheck:
         own = TOLERANCES[max(used, key=list(TOLERANCES).index)]
         wider = replace(own, rtol=own.rtol * _SLACK, overall=(own.overall or 0) * _SLACK)
         return self._options.tolerance or wider
-
-
-@contextlib.contextmanager
-def _installed(swaps: Sequence[Swap]) -> Iterator[None]:
-    try:
-        patches.install(swaps)
-        yield
-    finally:
-        patches.remove(swaps)
 
 
 def _error(cause: str, advice: str) -> VerificationError:

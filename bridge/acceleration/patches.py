@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +60,15 @@ def install(patches: Iterable[Patch]) -> None:
 def remove(patches: Iterable[Patch]) -> None:
     for patch in patches:
         patch.remove()
+
+
+@contextlib.contextmanager
+def installed(patches: Sequence[Patch]) -> Iterator[None]:
+    try:
+        install(patches)
+        yield
+    finally:
+        remove(patches)
 
 
 def _is_traced() -> bool:

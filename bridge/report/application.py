@@ -40,6 +40,7 @@ class ApplicationReport:
     seconds_after: float
     was_checked: bool
     was_loaded: bool
+    was_checked_by_call: bool = False
 
     @property
     def speedup(self) -> float:
@@ -72,12 +73,21 @@ class ApplicationReport:
         before, after = (f"{1e3 * s:,.2f} ms" for s in (self.seconds_before, self.seconds_after))
         notes = [
             f"A run took {before} before and {after} after: {self.speedup:.2f} times as fast.",
-            "The application's result is the same as before, within the tolerance."
-            if self.was_checked
-            else "Not verified: the application's result was not compared.",
+            self._check,
         ]
         loaded = "Loaded from output_dir: the times are those of the first start."
         return [*notes, loaded] if self.was_loaded else notes
+
+    @property
+    def _check(self) -> str:
+        if self.was_checked_by_call:
+            return (
+                "The application's result differs, since a loop in it magnifies rounding. "
+                "Each call of an engine is within the tolerance."
+            )
+        if self.was_checked:
+            return "The application's result is the same as before, within the tolerance."
+        return "Not verified: the application's result was not compared."
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
