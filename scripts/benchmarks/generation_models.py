@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -90,9 +91,11 @@ def _engine(model: Any, name: str) -> Callable[..., Any]:
     is_pair = model.config.is_encoder_decoder
     export: Any = bridge.hf.export_seq2seq if is_pair else bridge.hf.export_causal_lm
     options = bridge.Options(cache=False)
-    return export(
-        model, max_batch=max(BATCHES), max_length=MODELS[name][1], options=options
-    ).generate
+    lm = export(model, max_batch=max(BATCHES), max_length=MODELS[name][1], options=options)
+    # Such as that it has no plans of fixed shapes, without which the figures mean something else.
+    for note in lm.engine.report.notes:
+        print(f"{name}: {note}", file=sys.stderr)
+    return lm.generate
 
 
 CONTENDERS: dict[str, Callable[[Any, str], Callable[..., Any]]] = {

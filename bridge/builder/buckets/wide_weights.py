@@ -3,8 +3,8 @@
 It copies such an input on every call if its width is not aligned, as a vocabulary's seldom is, or
 if the product has a single row. For GPT-2's head that is 77 MB, and for one token every weight.
 
-A decoder's step also takes its weights in a few parts of their depth, as one batched product. That
-occupies more of the GPU, and the next kernel adds the parts at no cost.
+A decoder's step also takes its smaller weights in a few parts of their depth, as one batched
+product. That occupies more of the GPU, and the next kernel adds the parts at no cost.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 _VERY_LARGE = 2**21
 _ALIGNMENT = 8
 _MOST_TOKENS = 8
-# A vocabulary's width occupies the GPU as it is.
-_WIDEST_IN_PARTS = 2**14
+# Elements. Larger weights gain in parts by themselves, but a whole Llama ran slower.
+_LARGEST_IN_PARTS = 2**22 - 1
 _SHORTEST_PART, _MOST_PARTS = 192, 4
 
 
@@ -79,14 +79,12 @@ def _in_parts(rows: gs.Tensor, weight: gs.Tensor, edit: Rewriter) -> gs.Tensor:
 
 
 def _parts(weight: gs.Tensor) -> int:
-    """Timed on an H200 for the weights of T5-base and of a Llama."""
-    (depth, width), nodes = weight.shape, _products_of(weight)
-    if width > _WIDEST_IN_PARTS or not all(
-        _narrow_rows(n) and _is_step(n.inputs[0]) for n in nodes
-    ):
-        return 1
-    parts = _MOST_PARTS if depth >= min(width, 2048) else 2
-    return parts if depth >= parts * _SHORTEST_PART and depth % (parts * 32) == 0 else 1
+    """Timed on an H200 for the weights of T5-base."""
+    depth, width = weight.shape
+    is_step = all(_narrow_rows(node) and _is_step(node.inputs[0]) for node in _products_of(weight))
+    parts = _MOST_PARTS if depth >= width else 2
+    is_even = depth >= parts * _SHORTEST_PART and depth % (parts * 32) == 0
+    return parts if is_step and is_even and depth * width <= _LARGEST_IN_PARTS else 1
 
 
 def _narrow_rows(node: gs.Node) -> gs.Tensor | None:

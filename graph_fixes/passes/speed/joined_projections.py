@@ -18,6 +18,8 @@ from graph_fixes import query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _ON_THE_WAY = frozenset({"Add", "Mul", "Reshape", "Transpose"})
+# Elements. Larger ones are a copy that counts in the host's memory, and a whole Llama ran slower.
+_LARGEST = 2**22
 
 
 @rule("MatMul")
@@ -32,6 +34,8 @@ def joined_projections(node: gs.Node, edit: Rewriter) -> Replacement:
     if not all("Reshape" in way for way in ways) or all(way[-1] == "Attention" for way in ways):
         return None
     weights = [product.inputs[1].values for product in products]
+    if sum(each.size for each in weights) > _LARGEST:
+        return None
     # Joined by rows, since the weights are mostly transposed views.
     joined = edit.op("MatMul", node.inputs[0], np.concatenate([each.T for each in weights]).T)
     parts = edit.ops("Split", 3, joined, [each.shape[1] for each in weights], axis=-1)
