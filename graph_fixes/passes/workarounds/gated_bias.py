@@ -1,4 +1,4 @@
-"""Keeps the bias of a product whose activation is then multiplied by a tensor.
+"""Keeps the bias of a product whose activation is then multiplied.
 
     hidden, gate = self.linear(x).chunk(2, dim=-1)
     y = hidden * F.gelu(gate)
@@ -29,6 +29,8 @@ class _Stage(enum.IntEnum):
     BIASED = enum.auto()
     # Within a GELU that is written by hand.
     CURVED = enum.auto()
+    # At its end, where the factor of a half may still follow.
+    NEARLY = enum.auto()
     ACTIVATED = enum.auto()
 
 
@@ -44,24 +46,38 @@ _AFTER_BIAS = {
 def gated_bias(node: gs.Node, edit: Rewriter) -> Replacement:
     stages = edit.memory
     stage = max((stages.get(tensor.name, 0) for tensor in node.inputs), default=0)
-    is_by_number = any(query.scalar(tensor) is not None for tensor in node.inputs)
-    if stage == _Stage.ACTIVATED and node.op in ("Div", "Mul") and not is_by_number:
-        return edit.copy(
-            node, [apart(t, edit) if stages.get(t.name) == stage else t for t in node.inputs]
-        )
-    if after := _stage_after(node, stage, is_by_number=is_by_number):
+    ends_gelu = stage == _Stage.NEARLY and _halves(node)
+    if stage >= _Stage.NEARLY and node.op in ("Div", "Mul") and not ends_gelu:
+        is_gate = [stages.get(tensor.name, 0) >= _Stage.NEARLY for tensor in node.inputs]
+        pairs = zip(node.inputs, is_gate, strict=True)
+        return edit.copy(node, [apart(tensor, edit) if own else tensor for tensor, own in pairs])
+    if after := _stage_after(node, stage):
         stages |= {tensor.name: after for tensor in node.outputs}
     return None
 
 
-def _stage_after(node: gs.Node, stage: int, *, is_by_number: bool) -> int:
+def _halves(node: gs.Node | None) -> bool:
+    if node is None or node.op not in ("Div", "Mul"):
+        return False
+    return (0.5 if node.op == "Mul" else 2) in map(query.scalar, node.inputs)
+
+
+def _stage_after(node: gs.Node, stage: int) -> int:
     if node.op in ("Gemm", "MatMul"):
         return _Stage.PRODUCT if query.operand(node, 2) is None else _Stage.BIASED
-    if node.op in _VIEWS or (is_by_number and node.op in ("Add", "Div", "Mul", "Pow")):
+    if node.op in _VIEWS:
+        return stage
+    if stage >= _Stage.NEARLY:
+        return _Stage.ACTIVATED if node.op in ("Div", "Mul") else 0
+    is_by_number = any(query.scalar(tensor) is not None for tensor in node.inputs)
+    if is_by_number and node.op in ("Add", "Div", "Mul", "Pow"):
         return stage
     if stage == _Stage.PRODUCT:
         is_bias = node.op == "Add" and any(isinstance(t, gs.Constant) for t in node.inputs)
         return _Stage.BIASED if is_bias else 0
     if stage == _Stage.BIASED:
         return stage if node.op in ("Add", "Mul") else _AFTER_BIAS.get(node.op, 0)
-    return _Stage.ACTIVATED if stage == _Stage.CURVED and node.op == "Mul" else 0
+    if stage != _Stage.CURVED or node.op != "Mul":
+        return 0
+    is_halved = any(_halves(query.producer(tensor)) for tensor in node.inputs)
+    return _Stage.ACTIVATED if is_halved else _Stage.NEARLY

@@ -11,6 +11,8 @@ BY_HAND = "u = Div(b, two) e = Erf(u) s = Add(e, two) t = Mul(b, s) a = Div(t, t
 GATED = {
     "halves": "h, g = Split<axis = -1, num_outputs = 2>(b) a = Gelu(g) y = Mul(h, a)",
     "by hand": f"{BY_HAND} y = Mul(a, x)",
+    "scaled": "a = Gelu(b) s = Mul(a, two) y = Add(s, x)",
+    "halved twice": "h = Div(b, two) e = Erf(b) a = Mul(h, e) y = Div(a, two)",
     "squared": "a = Relu(b) y = Mul(a, a)",
     "divided": "a = Gelu(b) y = Div(a, bias)",
     "Gemm": "g = Gemm(x, w, bias) a = Relu(g) y = Mul(x, a)",
@@ -18,7 +20,6 @@ GATED = {
 PLAIN = {
     "no bias": "a = Gelu(p) y = Mul(a, x)",
     "by hand": f"{BY_HAND} y = Add(a, x)",
-    "scaled": "a = Gelu(b) y = Mul(a, two)",
     "SiLU": "s = Sigmoid(b) a = Mul(b, s) y = Mul(a, x)",
 }
 
