@@ -1,13 +1,17 @@
-"""MatMul and Gemm with a weight, seen alike."""
+"""Products with a weight, seen alike."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.build import Builder
 
 PRODUCTS = ("MatMul", "Gemm")
+BILINEAR = (*PRODUCTS, "Conv", "ConvTranspose", "Einsum")
 
 
 def has_dynamic_rows(node: gs.Node) -> bool:
@@ -18,6 +22,26 @@ def has_dynamic_rows(node: gs.Node) -> bool:
     is_matrix = query.is_static(weight.shape) and len(weight.shape) == 2 and 0 not in weight.shape
     is_fixed = rows.shape is not None and query.is_static(rows.shape[:-1])
     return is_matrix and weight.dtype in query.FLOAT_TYPES and not is_fixed
+
+
+def is_plain_convolution(node: gs.Node) -> bool:
+    """With no groups or dilation, and its padding spelled out."""
+    return (
+        node.attrs.get("group", 1) == 1
+        and node.attrs.get("dilations", [1, 1]) == [1, 1]
+        and node.attrs.get("auto_pad", "NOTSET") == "NOTSET"
+    )
+
+
+def has_own_matrix(node: gs.Node) -> bool:
+    """A weight that other layers share must stay one weight."""
+    weight = query.constant(node.inputs[1])
+    return weight is not None and weight.ndim == 2 and len(node.inputs[1].outputs) == 1
+
+
+def joined_weight(products: Sequence[gs.Node]) -> np.ndarray:
+    """Side by side. They are joined by rows, since they are mostly transposed views."""
+    return np.concatenate([product.inputs[1].values.T for product in products]).T
 
 
 def depth_and_width(node: gs.Node) -> tuple[int, int]:

@@ -16,17 +16,17 @@ from graph_fixes.build import Builder
 from graph_fixes.model import Model
 from graph_fixes.passes.speed.open_attention import as_products, has_heads
 from graph_fixes.passes.speed.recurrent_loop import as_loop
+from graph_fixes.products import BILINEAR
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 from graph_fixes.target import Target
 from graph_fixes.tf32_parts import parts, rounded
 
-_BILINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _COMPOSITE = ("Attention", "GRU", "LSTM", "RNN")
 
 
 def rounds(node: gs.Node) -> bool:
     """Whether TensorRT may compute it in TF32, as even a depthwise convolution at some sizes."""
-    if node.op not in (*_BILINEAR, *_COMPOSITE) or not query.is_standard(node):
+    if node.op not in (*BILINEAR, *_COMPOSITE) or not query.is_standard(node):
         return False
     return len(node.inputs) > 1 and node.inputs[0].dtype == np.float32
 
@@ -58,7 +58,7 @@ def split(model: Model, target: Target, names: Collection[str]) -> None:
             return as_products(node, edit) if has_heads(node) else None
         return as_loop(node, edit)
 
-    @rule(*_BILINEAR)
+    @rule(*BILINEAR)
     def in_parts(node: gs.Node, edit: Rewriter) -> Replacement:
         is_pair = node.op != "Einsum" or len(node.inputs) == 2
         return _of_parts(node, edit) if node.name not in others and is_pair else None

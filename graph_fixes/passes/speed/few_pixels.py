@@ -18,6 +18,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.products import is_plain_convolution
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # On an H200 it takes half the time at 128 pixels, and as long at 512.
@@ -27,9 +28,11 @@ _MOST_PIXELS, _LEAST_DEPTH = 128, 8192
 @rule("Conv")
 def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
     image, weight, shape = node.inputs[0], query.constant(node.inputs[1]), node.outputs[0].shape
-    if not (edit.target.quirks.fuses_plain_forms and edit.target.pinned_shapes and _is_plain(node)):
+    if not (edit.target.quirks.fuses_plain_forms and edit.target.pinned_shapes):
         return None
     if weight is None or weight.dtype != np.float16 or weight.ndim != 4:
+        return None
+    if not is_plain_convolution(node):
         return None
     if not query.is_static(shape) or (depth := math.prod(weight.shape[1:])) < _LEAST_DEPTH:
         return None
@@ -47,11 +50,3 @@ def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
     flat = weight.transpose(0, 2, 3, 1).reshape(filters, depth)
     result = edit.op("Gemm", rows, flat, *node.inputs[2:], transB=1)
     return edit.transpose(edit.reshape(result, batch, *sides, filters), [0, 3, 1, 2])
-
-
-def _is_plain(node: gs.Node) -> bool:
-    return (
-        node.attrs.get("group", 1) == 1
-        and node.attrs.get("dilations", [1, 1]) == [1, 1]
-        and node.attrs.get("auto_pad", "NOTSET") == "NOTSET"
-    )

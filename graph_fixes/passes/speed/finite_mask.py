@@ -1,10 +1,12 @@
 """Drops the care for rows that attend to nothing, where a mask has no infinity.
 
-mask = torch.where(is_token, bias, torch.finfo(dtype).min)      # as in T5
-heads = F.scaled_dot_product_attention(q, k, v, mask)
+    mask = torch.where(is_token, bias, torch.finfo(dtype).min)      # as in T5
+    heads = F.scaled_dot_product_attention(q, k, v, mask)
 
-before: Attention, and Where(any of the row's mask is above minus infinity, heads, 0)
-after:  Attention
+    before: Attention, and Where(any of the row's mask is above minus infinity, heads, 0)
+    after:  Attention
+
+That Where is a kernel of its own after each attention.
 """
 
 from __future__ import annotations

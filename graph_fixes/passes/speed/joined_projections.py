@@ -11,10 +11,10 @@ takes the time of a kernel, and hardly more for being wider.
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.products import has_own_matrix, joined_weight
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _ON_THE_WAY = frozenset({"Add", "Mul", "Reshape", "Transpose"})
@@ -27,7 +27,7 @@ def joined_projections(node: gs.Node, edit: Rewriter) -> Replacement:
     if node.name in edit.memory:
         return edit.memory[node.name]
     products = [reader for reader in node.inputs[0].outputs if reader.op == "MatMul"]
-    if len(products) != 3 or not edit.is_in_main_graph or not all(map(_has_own_weight, products)):
+    if len(products) != 3 or not edit.is_in_main_graph or not all(map(has_own_matrix, products)):
         return None
     ways = [_way_from(product) for product in products]
     # Those that go straight to their attention are for `packed_heads`.
@@ -36,16 +36,10 @@ def joined_projections(node: gs.Node, edit: Rewriter) -> Replacement:
     weights = [product.inputs[1].values for product in products]
     if sum(each.size for each in weights) > _LARGEST:
         return None
-    # Joined by rows, since the weights are mostly transposed views.
-    joined = edit.op("MatMul", node.inputs[0], np.concatenate([each.T for each in weights]).T)
+    joined = edit.op("MatMul", node.inputs[0], joined_weight(products))
     parts = edit.ops("Split", 3, joined, [each.shape[1] for each in weights], axis=-1)
     edit.memory |= {product.name: part for product, part in zip(products, parts, strict=True)}
     return edit.memory[node.name]
-
-
-def _has_own_weight(product: gs.Node) -> bool:
-    weight = query.constant(product.inputs[1])
-    return weight is not None and weight.ndim == 2 and len(product.inputs[1].outputs) == 1
 
 
 def _way_from(node: gs.Node) -> list[str]:

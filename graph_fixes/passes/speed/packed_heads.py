@@ -14,6 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.products import has_own_matrix, joined_weight
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _TO_HEADS = [0, 2, 1, 3]
@@ -98,25 +99,20 @@ def _sliced_from(flat: list[gs.Tensor]) -> gs.Tensor | None:
 
 
 def _projected_together(flat: list[gs.Tensor], edit: Rewriter) -> gs.Tensor | None:
-    products, weights, biases = [], [], []
+    products, biases = [], []
     for tensor in flat:
         add = query.producer(tensor, "Add")
         product = query.producer(add.inputs[0] if add else tensor, "MatMul")
         if product is None or len(product.outputs[0].outputs) != 1:
             return None
-        weight, width = query.constant(product.inputs[1]), tensor.shape[2]
+        width = tensor.shape[2]
         bias = query.constant(add.inputs[1]) if add else np.zeros(width, tensor.dtype)
-        # A weight that other layers share must stay one weight.
-        if weight is None or weight.ndim != 2 or len(product.inputs[1].outputs) != 1:
-            return None
-        if bias is None or bias.shape != (width,):
+        if not has_own_matrix(product) or bias is None or bias.shape != (width,):
             return None
         products.append(product)
-        weights.append(weight)
         biases.append(bias)
     source = products[0].inputs[0]
     if any(product.inputs[0] is not source for product in products):
         return None
-    # Joined by rows, since the weights are mostly transposed views.
-    weight = np.concatenate([each.T for each in weights]).T
-    return edit.op("Add", edit.op("MatMul", source, weight), np.concatenate(biases))
+    joined = edit.op("MatMul", source, joined_weight(products))
+    return edit.op("Add", joined, np.concatenate(biases))

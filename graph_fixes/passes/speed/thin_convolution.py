@@ -17,6 +17,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.products import is_plain_convolution
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _MOST_CHANNELS = 4
@@ -55,12 +56,7 @@ def thin_convolution(node: gs.Node, edit: Rewriter) -> Replacement:
 
 def _is_plain(node: gs.Node) -> bool:
     strides = node.attrs.get("strides", [1, 1])
-    return (
-        strides[0] == strides[1] > 1
-        and node.attrs.get("group", 1) == 1
-        and node.attrs.get("dilations", [1, 1]) == [1, 1]
-        and node.attrs.get("auto_pad", "NOTSET") == "NOTSET"
-    )
+    return strides[0] == strides[1] > 1 and is_plain_convolution(node)
 
 
 def _blocked(weight: np.ndarray, stride: int, before: list[int]) -> np.ndarray:

@@ -11,16 +11,18 @@ before it reads its image, but not before it reads what is added to its result.
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
 from graph_fixes.model import Model
+from graph_fixes.products import BILINEAR
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Changes, Pass, Replacement, Rewriter, rule
 from graph_fixes.target import Target
 
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # These may take no kernel of their own.
 _VIEWS = frozenset("Concat Expand Flatten Reshape Slice Split Squeeze Transpose Unsqueeze".split())
 _APART = "apart"
@@ -31,9 +33,7 @@ def _run(model: Model, target: Target) -> Changes:
 
     @rule()
     def set_apart(node: gs.Node, edit: Rewriter) -> Replacement:
-        if not (names := racing.get(node.name)):
-            return None
-        return edit.copy(node, [apart(t, edit) if t.name in names else t for t in node.inputs])
+        return with_apart(node, names, edit) if (names := racing.get(node.name)) else None
 
     return set_apart.run(model, target) if racing else []
 
@@ -51,7 +51,7 @@ def _racing_operands(model: Model) -> dict[str, set[str]]:
         places |= {tensor.name: place for tensor in node.outputs}
         read = {t.name: writers[t.name] for t in node.inputs if t.name in writers}
         writer = max(read.values(), key=lambda own: places[own.outputs[0].name], default=None)
-        if node.op in _PRODUCTS:
+        if node.op in BILINEAR:
             writer = node
             if _is_float32_convolution(node) and (bias := query.operand(node, 2)) is not None:
                 racing[node.name] = {bias.name} & read.keys()
@@ -81,10 +81,14 @@ def _is_settled(name: str, product: gs.Node, places: dict[str, int]) -> bool:
         if places.get(tensor.name, -1) > places[name] and (tensor.name, is_behind) not in seen:
             seen.add((tensor.name, is_behind))
             if (maker := tensor.inputs[0]).op not in query.READS_NO_VALUES:
-                pending += [(own, is_behind or maker.op in _PRODUCTS) for own in maker.inputs]
+                pending += [(own, is_behind or maker.op in BILINEAR) for own in maker.inputs]
     return False
 
 
-def apart(tensor: gs.Tensor, edit: Rewriter) -> gs.Tensor:
-    """The same values, by operators that no product's kernel takes in."""
-    return edit.tagged(edit.op("Where", edit.op("IsNaN", tensor), np.nan, tensor), _APART)
+def with_apart(node: gs.Node, names: Container[str], edit: Rewriter) -> list[gs.Tensor]:
+    """The named operands come through operators that no product's kernel takes in."""
+
+    def apart(tensor: gs.Tensor) -> gs.Tensor:
+        return edit.tagged(edit.op("Where", edit.op("IsNaN", tensor), np.nan, tensor), _APART)
+
+    return edit.copy(node, [apart(t) if t.name in names else t for t in node.inputs])

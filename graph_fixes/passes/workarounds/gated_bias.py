@@ -17,7 +17,7 @@ import enum
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.passes.workarounds.early_reads import apart
+from graph_fixes.passes.workarounds.early_reads import with_apart
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
@@ -48,9 +48,8 @@ def gated_bias(node: gs.Node, edit: Rewriter) -> Replacement:
     stage = max((stages.get(tensor.name, 0) for tensor in node.inputs), default=0)
     ends_gelu = stage == _Stage.NEARLY and _halves(node)
     if stage >= _Stage.NEARLY and node.op in ("Div", "Mul") and not ends_gelu:
-        is_gate = [stages.get(tensor.name, 0) >= _Stage.NEARLY for tensor in node.inputs]
-        pairs = zip(node.inputs, is_gate, strict=True)
-        return edit.copy(node, [apart(tensor, edit) if own else tensor for tensor, own in pairs])
+        gates = {t.name for t in node.inputs if stages.get(t.name, 0) >= _Stage.NEARLY}
+        return with_apart(node, gates, edit)
     if after := _stage_after(node, stage):
         stages |= {tensor.name: after for tensor in node.outputs}
     return None
