@@ -6,7 +6,6 @@ application must give its first result when the engines' places answer with PyTo
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,7 @@ import torch
 from bridge.acceleration import patches, results
 from bridge.acceleration.identity import digest
 from bridge.acceleration.swap import Swap
-from bridge.acceleration.variant import Variant
-from bridge.errors import RunError
+from bridge.acceleration.variant import Variant, first_answer
 from bridge.runtime import arrays
 from bridge.verify.metrics import TOLERANCES
 
@@ -49,12 +47,11 @@ class _Tape(patches.Patch):
         self._swap = swap
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
-        for variant in self._swap.variants:
-            with contextlib.suppress(RunError), torch.no_grad():
-                outputs = variant.run(variant.inputs(args, kwargs))
-                break
-        else:
+        with torch.no_grad():
+            answer = first_answer(self._swap.variants, args, kwargs)
+        if not answer:
             return self._in_pytorch(args, kwargs, has_engines_form=False)
+        variant, outputs = answer.popitem()
         return self.way(self, variant, outputs, args, kwargs)
 
     def record(self, variant: Variant, outputs: list[Any], args: Args, kwargs: Kwargs) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from bridge.acceleration import gradients
 from bridge.acceleration.guard import Guard
 from bridge.acceleration.patches import Patch
 from bridge.acceleration.site import Site
-from bridge.acceleration.variant import OutOfRange, Variant
+from bridge.acceleration.variant import OutOfRange, Variant, first_answer
 from bridge.acceleration.watch import is_autocast_on
 from bridge.errors import CallError, RunError
 from bridge.export.call import ExampleCall
@@ -96,12 +95,10 @@ class Swap(Patch):
 
     def _started(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Variant, list[Any]]:
         """An engine's outputs, so that the GPU works while the guard reads a large model."""
-        if not (self.guard.has_objected or torch.is_grad_enabled() or is_autocast_on()):
-            for variant in self.variants:
-                if isinstance(variant, Variant) and not variant.takes_indices:
-                    with contextlib.suppress(RunError):
-                        return {variant: variant.run(variant.inputs(args, kwargs))}
-        return {}
+        if self.guard.has_objected or torch.is_grad_enabled() or is_autocast_on():
+            return {}
+        harmless = (v for v in self.variants if isinstance(v, Variant) and not v.takes_indices)
+        return first_answer(harmless, args, kwargs)
 
     def _fall_back(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str, why: str, advice: str = ""

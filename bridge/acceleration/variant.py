@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from bridge.acceleration.axes import BATCH
 from bridge.acceleration.numbers import Number
 from bridge.acceleration.rehearsal import Rehearsal
 from bridge.acceleration.rows import take
-from bridge.errors import CallError
+from bridge.errors import CallError, RunError
 from bridge.runtime import Engine
 
 
@@ -159,3 +160,13 @@ class Variant:
             f"It is called at {shapes.describe(sizes)}, but its engine takes {ranges}.",
             f"profiles={wider} would cover that.",
         )
+
+
+def first_answer(
+    variants: Iterable[Variant], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[Variant, list[Any]]:
+    """The outputs of the first that takes the call, if any does. The arguments stay as they are."""
+    for variant in variants:
+        with contextlib.suppress(RunError):
+            return {variant: variant.run(variant.inputs(args, kwargs))}
+    return {}
