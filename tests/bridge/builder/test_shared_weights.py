@@ -39,12 +39,12 @@ def in_bucket(engine, x, folder, **sizes):
 
 def test_weights_that_are_laid_out_as_inputs_give_the_same(converted, tmp_path):
     (model, engine), shared = converted, {}
-    for tokens, spares in [(1, [0, 5]), (3, [0, 0])]:
+    for tokens, spares in [(1, [5, 0]), (3, [0, 0])]:
         x = torch.randn(1, tokens, 128)
         actual, stored, _ = in_bucket(engine, x, tmp_path, seq=tokens)
 
         np.testing.assert_allclose(actual, model(x).detach(), atol=5e-3)
-        assert sorted(weight.spare for weight in stored.values()) == spares
+        assert [w.spare for w in sorted(stored.values(), key=lambda w: w.shape)] == spares
         assert all(shared.setdefault(name, weight) == weight for name, weight in stored.items())
 
 
