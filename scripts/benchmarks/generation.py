@@ -110,10 +110,8 @@ class Job:
         self._child.communicate()
         if self._child.returncode:
             return [{"model": self._job[0], "contender": f"{self._job[1]} failed"}]
-        rows, free = (
-            json.loads((self._own / "rows.json").read_bytes()),
-            torch.cuda.mem_get_info()[0],
-        )
+        free, _ = torch.cuda.mem_get_info()
+        rows = json.loads((self._own / "rows.json").read_bytes())
         return [row | {"host": self._peak / 1e9, "GPU": (free - row["free"]) / 1e9} for row in rows]
 
     def _watch_memory(self) -> None:
