@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from graph_fixes import query
+from graph_fixes import pages, query
 from graph_fixes.build import Builder
 
 PRODUCTS = ("MatMul", "Gemm")
@@ -41,7 +41,7 @@ def has_own_matrix(node: gs.Node) -> bool:
 
 def joined_weight(products: Sequence[gs.Node]) -> np.ndarray:
     """Side by side. They are joined by rows, since they are mostly transposed views."""
-    return np.concatenate([product.inputs[1].values.T for product in products]).T
+    return pages.joined([product.inputs[1].values.T for product in products]).T
 
 
 def depth_and_width(node: gs.Node) -> tuple[int, int]:

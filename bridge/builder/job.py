@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import graph_fixes
 from bridge import trt
 from bridge.builder import process
+from bridge.builder.buckets.weights import WeightInputs, weights_as_inputs
 from bridge.builder.engine_graph import EngineGraph
 from bridge.builder.parser_copy import write_parser_copy
 from bridge.errors import BuildError, Place, summary
@@ -54,10 +56,16 @@ class BuildJob:
         signature: Signature,
         indices: Sequence[int],
         options: Options,
+        *,
+        shares_weights: bool = False,
     ) -> None:
         """`stored` is the file that `graph` came from; `indices` number its profiles."""
         library = trt.library(trt.choose(options.library))
-        self._entry = PlanFile(plan.name, library.name, library.version, tuple(indices))
+        model = graph_fixes.clone(graph.model) if shares_weights else graph.model
+        weights = weights_as_inputs(model, stored) if shares_weights else WeightInputs()
+        self._entry = PlanFile(
+            plan.name, library.name, library.version, tuple(indices), weights.stored
+        )
         # Beside the graph, because the parser looks for the weights there.
         self._parser_copy = stored.with_name(f"{plan.stem}.parser.onnx")
         self._outcome, self._log = plan.with_suffix(".outcome"), plan.with_suffix(".log")
@@ -69,9 +77,10 @@ class BuildJob:
             "plan": str(plan.absolute()),
             "outcome": str(self._outcome.absolute()),
             "profiles": [signature.input_ranges(profile) for profile in graph.profiles],
+            "channels_last": weights.channels_last,
         }
         try:
-            self._origins = write_parser_copy(graph.model, self._parser_copy, stored)
+            self._origins = write_parser_copy(model, self._parser_copy, stored)
             self._process = process.start("bridge.builder.child", request, self._log)
         except BaseException as error:
             self.__exit__()

@@ -36,11 +36,14 @@ def building(
     profiles: Sequence[Profile],
     options: Options,
     first: Sequence[Pass] = (),
+    *,
+    shares_weights: bool = False,
 ) -> Iterator[Building]:
     """Start to build the plans for `graph` into `folder`.
 
     All profiles share one plan, and so one copy of the weights. The exception is a pinned profile
-    of a graph with a loop, which needs a graph of its own.
+    of a graph with a loop, which needs a graph of its own. With `shares_weights` they take the
+    weights as inputs, as buckets do: that is quick to build, and may be slower to run.
     """
     model = graph_fixes.load(graph, trust_shapes=True)
     apart = [i for i, profile in enumerate(profiles) if profile.volume == 1 and has_loop(model)]
@@ -51,5 +54,8 @@ def building(
             own = engine_graph(model, signature, [profiles[i] for i in group], options, first)
             plan = folder / (f"profile{group[0]}.plan" if jobs else "model.plan")
             graphs.append(own)
-            jobs.append(stack.enter_context(BuildJob(own, graph, plan, signature, group, options)))
+            job = BuildJob(
+                own, graph, plan, signature, group, options, shares_weights=shares_weights
+            )
+            jobs.append(stack.enter_context(job))
         yield Building(graphs, jobs)

@@ -17,7 +17,7 @@ from bridge.runtime.bucket_files import Buckets
 from bridge.shapes import Profile
 from bridge.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
 REFERENCE_FILE = "reference.npz"
@@ -73,7 +73,12 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         profiles = [dict(profile.ranges) for profile in self.profiles]
-        data = {"format_version": FORMAT_VERSION, **asdict(self), "profiles": profiles}
+        data: dict[str, Any] = {"format_version": 2, **asdict(self), "profiles": profiles}
+        # All that version 2 has added, so that older releases still read most bundles.
+        if not any(plan.weights for plan in self.plans):
+            data["format_version"] = 1
+            for plan in data["plans"]:
+                del plan["weights"]
         # Through JSON first, so that the checksum is of what a reader will see.
         data = json.loads(json.dumps(data))
         (folder / MANIFEST_FILE).write_text(json.dumps({**data, "sha256": _digest(data)}, indent=2))
@@ -93,6 +98,7 @@ class Manifest:
             plans = [plan["file"] for plan in data["plans"]]
             buckets = data.get("buckets") or {"plans": [], "weights": {}}
             plans += [each["file"] for each in (*buckets["plans"], *buckets["weights"].values())]
+            plans += [w["file"] for plan in data["plans"] for w in plan.get("weights", {}).values()]
             for name in [*data["files"], *plans]:
                 require_relative(folder, name, MANIFEST_FILE)
             if data.pop("sha256") != _digest(data):
@@ -122,7 +128,7 @@ class Manifest:
         return cls(
             Signature.from_json(data["signature"]),
             tuple(Profile({n: tuple(span) for n, span in p.items()}) for p in data["profiles"]),
-            tuple(PlanFile(**{**p, "profiles": tuple(p["profiles"])}) for p in data["plans"]),
+            tuple(map(PlanFile.from_json, data["plans"])),
             data["has_bfloat16"],
             data["target_gpu"],
             data["tolerance"] and Tolerance(**data["tolerance"]),

@@ -22,8 +22,11 @@ def make_plans(folder: Path, manifest: Manifest, report: Report, options: Option
     graph, signature, profiles = folder / GRAPH_FILE, manifest.signature, manifest.profiles
     target = target_for(profiles, options)
     chosen = _buckets(graph, manifest, report, target, options)
+    shares = bool(chosen.boxes) and any(plan.weights for plan in manifest.plans)
     with (
-        building(graph, folder, signature, profiles, options, WORKAROUNDS) as plans,
+        building(
+            graph, folder, signature, profiles, options, WORKAROUNDS, shares_weights=shares
+        ) as plans,
         BucketJob(graph, chosen.boxes, profiles, target, options) as job,
     ):
         manifest = replace(manifest, plans=plans(), buckets=job.result())

@@ -33,6 +33,7 @@ def why_python_backend(manifest: Manifest, runtime: str, batching: Batching) -> 
     reasons = {
         "the runtime is onnxruntime": runtime == "onnxruntime",
         "Triton cannot load a TensorRT-RTX plan": not row or row.compiles_on_load,
+        "the plan takes its weights as inputs": any(plan.weights for plan in manifest.plans),
         "the plan needs plugins": bool(manifest.plugins),
         "an output is trimmed to its true size": any(spec.trims for spec in signature.outputs),
         "a size that depends on the data must be checked": bool(signature.limits),

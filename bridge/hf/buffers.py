@@ -37,7 +37,7 @@ class Views:
 class Buffers:
     def __init__(self, signature: Signature, rooms: Rooms, device: torch.device) -> None:
         batch, length, source = rooms.batches[-1], rooms.windows[-1], rooms.sources[-1]
-        tokens = aligned(max(size * rooms.piece(size) for size in rooms.batches))
+        tokens = aligned(max(room.batch * room.seq for room in rooms.all()))
         past, cross = (
             [spec for spec in signature.inputs if spec.name.startswith(kind)]
             for kind in ("past", "cross")

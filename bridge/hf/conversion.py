@@ -117,7 +117,8 @@ class Conversion:
         )
         # Ranges are measured on it, and a sequence's first token reaches the largest values.
         request = Request(steps(*sizes[0], is_first=True), None, axes, ranges, options=options)
-        return convert(steps.step, request, steps, self._precision, on_built=builds.start)
+        own_plans = None if self._options.buckets is False else builds.start
+        return convert(steps.step, request, steps, self._precision, own_plans=own_plans)
 
     def _finish(self, engine: Engine, steps: Steps, builds: RoomBuilds) -> Decoder:
         """Completes the decoder's bundle where it lies, and puts a copy in its place."""

@@ -41,7 +41,8 @@ class Decoder:
 
     def load_plans(self, manifest: bundle.Manifest) -> None:
         """A room that has none runs on the plan of the whole range."""
-        if self._is_on_gpu:
+        if self._is_on_gpu and manifest.buckets is not None:
+            self.rooms = self.rooms.as_stored(plan.room for plan in manifest.buckets.plans)
             self.calls = plans.load(self._engine, manifest, self.rooms, self.buffers)
 
     def attend_to(self, entries: Tensor, mask: Tensor | None) -> None:
@@ -128,7 +129,8 @@ class Decoder:
 
     def _next_piece(self, start: int, end: int) -> tuple[int, int]:
         """Its room and first place. One that would stick out of the window rereads some tokens."""
-        seq, left = self.rooms.piece(fitting(self._batch, self.rooms.batches)), end - self._length
+        rows, left = fitting(self._batch, self.rooms.batches), end - self._length
+        seq = self.rooms.piece(rows, self._room.window)
         seq = seq if self.is_padding and left > 1 else min(seq, left)
         first = min(self._length, self._room.window - seq)
         return (seq, first) if first >= start else (1, self._length)

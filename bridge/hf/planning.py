@@ -1,6 +1,6 @@
 """Gives a decoder a plan of fixed shapes for each room, and checks them against PyTorch.
 
-The decoder is right without them. So if one fails a check they are all left out, with a note.
+The decoder is right without them. So one that fails its check is left out, with a note.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from bridge.hf.rooms import Room
 from bridge.options import Options, Tolerance
 from bridge.report import FAILED, Check
 from bridge.runtime import Engine, arrays, bucket_files
+from bridge.runtime.bucket_files import Buckets
 from bridge.verify.cases import Case, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel
 from bridge.verify.padded_runs import NAN, on_onnxruntime
@@ -50,29 +51,47 @@ class Planning:
         kernels = self._folder.glob(f"{bucket_files.FOLDER}/*.kernels")
         trusted = checksums(self._folder, [f"{k.parent.name}/{k.name}" for k in kernels])
         planned = replace(manifest, buckets=buckets, files={**manifest.files, **trusted})
-        if failure := self._failure(planned):
-            self._decoder.calls.clear()
-            shutil.rmtree(self._folder / bucket_files.FOLDER)
-            report.notes.append(WITHOUT + failure)
-            return manifest
+        try:
+            checks = self._checks(planned)
+        except (BundleError, RunError, NotPaddedError, graph_fixes.PassError) as error:
+            return self._without_plans(manifest, summary(error))
+        failed = [check for check in checks if check.status == FAILED]
+        # With no GPU, one graph was checked for them all.
+        if failed and (len(failed) == len(checks) or not self._decoder.calls):
+            return self._without_plans(manifest, _failure(failed[0]))
+        for check in failed:
+            buckets = self._without_room(buckets, Room(**check.sizes))
+        report.notes += [f"A plan was left out: {_failure(check)}" for check in failed[:3]]
+        report.checks += [check for check in checks if check.status != FAILED]
         report.buckets = choice.Choice(list(map(box_of, self._decoder.rooms.all()))).records(
             buckets, profiles
         )
-        return planned
+        return replace(planned, buckets=buckets)
 
-    def _failure(self, manifest: bundle.Manifest) -> str:
+    def _without_plans(self, manifest: bundle.Manifest, why: str) -> bundle.Manifest:
+        self._decoder.calls.clear()
+        shutil.rmtree(self._folder / bucket_files.FOLDER)
+        self._engine.report.notes.append(WITHOUT + why)
+        return manifest
+
+    def _without_room(self, buckets: Buckets, room: Room) -> Buckets:
+        del self._decoder.calls[room]
+        (lost,) = (plan for plan in buckets.plans if plan.room == room.sizes)
+        for path in self._folder.glob(f"{lost.file}*"):
+            path.unlink()
+        return replace(buckets, plans=tuple(plan for plan in buckets.plans if plan is not lost))
+
+    def _checks(self, manifest: bundle.Manifest) -> list[Check]:
         try:
             self._decoder.load_plans(manifest)
             if not self._options.verify or manifest.tolerance is None:
-                return ""
+                return []
             check = self._check_plans if self._decoder.calls else self._check_graph
-            checks = list(check(manifest.tolerance))
-        except (BundleError, RunError, NotPaddedError, graph_fixes.PassError) as error:
-            return "" if isinstance(error, RunError) and lacks_kernel(error) else summary(error)
-        if failed := next((check for check in checks if check.status == FAILED), None):
-            return f"the check at {shapes.describe(failed.sizes)} failed. {failed.note}"
-        self._engine.report.checks += checks
-        return ""
+            return list(check(manifest.tolerance))
+        except RunError as error:
+            if lacks_kernel(error):
+                return []
+            raise
 
     def _check_plans(self, tolerance: Tolerance) -> Iterator[Check]:
         """Each as it will be replayed. The inputs may be gigabytes, and stay off the host."""
@@ -101,3 +120,7 @@ class Planning:
         case = Case(room.sizes, [], {name: arrays.to_numpy(t) for name, t in expected.items()})
         set_typical_magnitudes([case])
         return [t for part in arguments for t in (part if isinstance(part, list) else [part])], case
+
+
+def _failure(check: Check) -> str:
+    return f"the check at {shapes.describe(check.sizes)} failed. {check.note}"

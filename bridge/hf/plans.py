@@ -16,7 +16,6 @@ from bridge.hf.buffers import Buffers
 from bridge.hf.rooms import Room, Rooms
 from bridge.runtime import Engine, cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.buckets import uploaded
 from bridge.runtime.plan import Context, Plan, PlanBytes, PlanFile
 from bridge.runtime.ready import announce_compiling
 
@@ -41,12 +40,15 @@ def load(
     # The buffers are filled on torch's stream, and the first runs are on another.
     torch.cuda.synchronize(gpu.index)
     stored = {room: PlanBytes.read(folder, file, manifest.files) for room, file in files.items()}
+    weights = engine.on_gpu.weights(folder, manifest.buckets.weights)
     with gpu:
         try:
-            plans = {room: Plan(stored[room], engine.signature, gpu, caches=True) for room in files}
+            plans = {
+                room: Plan(stored[room], engine.signature, gpu, weights, caches=True)
+                for room in files
+            }
         except BundleError as error:
             raise machine.refusal(folder, manifest, gpu.index, error) from error
-        weights = {name: uploaded(folder, w, gpu) for name, w in manifest.buckets.weights.items()}
         scratch = cuda.Buffer(gpu, max(plan.scratch_size for plan in plans.values()))
         stream, calls = cuda.Stream(gpu), {}
         for number, (room, plan) in enumerate(plans.items(), 1):
@@ -54,9 +56,8 @@ def load(
             views = buffers.views(room)
             context = Context(plan, 0, scratch, stream.handle, specialise=True)
             context.set_shapes([tuple(tensor.shape) for tensor in views.inputs])
-            context.set_other_inputs({name: held.address for name, held in weights.items()})
             addresses = [tensor.data_ptr() for tensor in (*views.inputs, *views.outputs)]
-            calls[room] = BoundCall(context, addresses, stream, (views, weights))
+            calls[room] = BoundCall(context, addresses, stream, views)
             calls[room].make_ready(with_graph=True)
             plan.cache_kernels()
     return calls

@@ -1,8 +1,9 @@
-"""Builds a decoder's plans of fixed shapes, from before its engine is checked if it can."""
+"""Builds a decoder's plans of fixed shapes, beside its engine if it can."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from bridge.hf.rooms import Room, Rooms
 from bridge.options import Options
 from bridge.runtime import Engine
 from bridge.runtime.bucket_files import Buckets
+from bridge.shapes import Profile
 
 WITHOUT = "There are no plans of fixed shapes, so a step compiles when it first meets a size: "
 # Each takes nearly a gigabyte. More would be the peak of a large model's conversion.
@@ -29,25 +31,28 @@ class RoomBuilds(contextlib.ExitStack):
         self._job: BucketJob | None = None
         self._notes: list[str] = []
 
-    def start(self, engine: Engine, graph: Path) -> None:
-        """In place of the builds for an earlier graph."""
+    def start(self, graph: Path, profiles: Sequence[Profile], options: Options) -> bool:
+        """In place of the builds for an earlier graph. Returns whether there are any."""
         self.close()
         self._graph, self._job, self._notes = graph, None, []
-        options = replace(self._options, device=engine.backend.device or self._options.device)
-        target = target_for(engine.profiles, options)
+        options = replace(self._options, device=options.device, target_gpu=options.target_gpu)
+        target = target_for(profiles, options)
         if options.buckets is False or not target.quirks.compiles_on_load:
-            return
-        boxes = list(map(box_of, Rooms.of(shapes.overall_ranges(engine.profiles)).all()))
+            return False
+        boxes = list(map(box_of, Rooms.of(shapes.overall_ranges(profiles)).all()))
         if choice.affordable(graph_fixes.load(graph, trust_shapes=True)) < len(boxes):
             self._notes = [f"{WITHOUT}each would hold a copy of the weights."]
-            return
-        job = BucketJob(graph, boxes, engine.profiles, target, options, _BUILDERS)
-        self._job = self.enter_context(job)
+            return False
+        self._job = self.enter_context(
+            BucketJob(graph, boxes, profiles, target, options, _BUILDERS)
+        )
+        return True
 
     def result(self, engine: Engine, graph: Path) -> Buckets | None:
         """Moves the plans beside the graph."""
         if graph != self._graph:
-            self.start(engine, graph)
+            device = engine.backend.device or self._options.device
+            self.start(graph, engine.profiles, replace(self._options, device=device))
         with self:
             job, report = self._job, engine.report
             buckets = job.result(earlier_seconds=sum(report.seconds.values())) if job else None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bridge.shapes import Range, Sizes
@@ -13,6 +13,8 @@ from bridge.shapes import Range, Sizes
 _GROWTH = 4
 # Of all rows together, in one piece of a prompt. Up to here a step is bound by reading the weights.
 _PIECE_TOKENS = 512
+# Past the first window a prompt is long, and the products gain by more rows up to here.
+_LONG_PIECE_TOKENS = 2048
 _SHORTEST_PIECE = 16
 
 
@@ -34,6 +36,8 @@ class Rooms:
     windows: Sequence[int]
     sources: Sequence[int]
     longest_piece: int
+    # By batch and window, where a bundle has plans for other pieces than `piece` would choose.
+    pieces: Mapping[tuple[int, int], int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, ranges: Mapping[str, Range | tuple[int, int]]) -> Rooms:
@@ -41,15 +45,22 @@ class Rooms:
         sources = ladder(*ends["source"]) if "source" in ends else [0]
         return cls(batches(ends["batch"][1]), ladder(*ends["window"]), sources, ends["seq"][1])
 
-    def piece(self, batch: int) -> int:
+    def as_stored(self, rooms: Iterable[Sizes]) -> Rooms:
+        """With the pieces of a bundle's plans."""
+        pieces = {(own["batch"], own["window"]): own["seq"] for own in rooms if own["seq"] > 1}
+        return replace(self, pieces=pieces)
+
+    def piece(self, batch: int, window: int) -> int:
         """How many tokens of each row's prompt are read at once."""
-        return min(self.longest_piece, max(_PIECE_TOKENS // batch, _SHORTEST_PIECE))
+        tokens = _PIECE_TOKENS if window == self.windows[0] else _LONG_PIECE_TOKENS
+        usual = min(self.longest_piece, max(tokens // batch, _SHORTEST_PIECE))
+        return min(self.pieces.get((batch, window), usual), usual)
 
     def all(self) -> list[Room]:
         return [
             Room(batch, seq, window, source)
             for batch, window, source in itertools.product(self.batches, self.windows, self.sources)
-            for seq in sorted({1, self.piece(batch)})
+            for seq in sorted({1, self.piece(batch, window)})
         ]
 
 

@@ -20,7 +20,7 @@ from bridge.fix import chosen_passes, fix
 from bridge.fix.dispensable import without_failing_passes
 from bridge.options import Options, require_choice
 from bridge.pipeline import choice
-from bridge.pipeline.attempt import Attempts, Candidate, OnBuilt
+from bridge.pipeline.attempt import Attempts, Candidate, OwnPlans
 from bridge.pipeline.evidence import Evidence
 from bridge.pipeline.reuse import Entry
 from bridge.report import Report, Side
@@ -68,9 +68,9 @@ def convert(
     make_inputs: Callable[..., Any] | None,
     precision: str | None,
     output_dir: str | os.PathLike[str] | None = None,
-    on_built: OnBuilt | None = None,
+    own_plans: OwnPlans | None = None,
 ) -> Engine:
-    """`on_built` hears of each engine ahead of its checks, and not of one from the cache."""
+    """`own_plans` hears of each graph ahead of its build, and not of one from the cache."""
     if not isinstance(output_dir, str | os.PathLike | None):
         raise UsageError(f"output_dir is {output_dir!r}; give a folder's path.")
     destination = None if output_dir is None else Path(output_dir).expanduser()
@@ -78,7 +78,7 @@ def convert(
     request = replace(request, opset=_check_arguments(precision, destination, options).opset)
     stages = Stages(verbose=options.verbose)
     with stages("cache", "looking for an earlier result"):
-        entry = Entry(model, request, (make_inputs, precision), options)
+        entry = Entry(model, request, (make_inputs, precision, own_plans is None), options)
         restored = entry.restore()
     if restored is not None:
         restored[1].report.warn_if_unverified(depth=2)
@@ -86,7 +86,7 @@ def convert(
     # The collector catches up once the builder is at work, where that costs no time.
     with collector_paused() as resume:
         workspace, engine = _convert(
-            model, request, make_inputs, precision, stages, resume, on_built
+            model, request, make_inputs, precision, stages, resume, own_plans
         )
     with stages("cache", "keeping the result"):
         entry.save(workspace.path)
@@ -101,7 +101,7 @@ def _convert(
     precision: str | None,
     stages: Stages,
     on_building: Callable[[], None],
-    on_built: OnBuilt | None,
+    own_plans: OwnPlans | None,
 ) -> tuple[cache.Workspace, Engine]:
     """A finished bundle in a working folder, and its engine."""
     options = request.options
@@ -131,7 +131,7 @@ def _convert(
             attempts = Attempts(
                 exported, fixed, passes, verifier, report, options, stages, evidence, on_building
             )
-            return choice.best(replace(attempts, on_built=on_built), precision)
+            return choice.best(replace(attempts, own_plans=own_plans), precision)
 
     try:
         best = without_failing_passes(checked, options)

@@ -27,6 +27,7 @@ from bridge.precision import Kept
 from bridge.report import Report
 from bridge.report.progress import Stages
 from bridge.runtime import Engine, PlanFile, cuda
+from bridge.shapes import Profile
 from bridge.verify import Verifier
 from bridge.verify.engine_graphs import check_engine_graphs
 from graph_fixes import Model, Pass, tf32
@@ -34,8 +35,9 @@ from graph_fixes.pages import release_pages, share_file
 
 # Above this, the builder and onnxruntime take turns, so that their copies of the weights do too.
 _LARGE_BYTES = 2**29
-# Takes an engine and the file of its graph.
-OnBuilt = Callable[[Engine, Path], None]
+# Takes the graph's file, its profiles and the options, and may start to build plans of fixed shapes
+# that serve in the engine's place. If it says that it has, the engine shares their weights.
+OwnPlans = Callable[[Path, Sequence[Profile], Options], bool]
 
 
 class OutOfRangeError(Exception):
@@ -67,7 +69,7 @@ class Attempts:
     stages: Stages
     evidence: Evidence
     on_building: Callable[[], None] = lambda: None
-    on_built: OnBuilt | None = None
+    own_plans: OwnPlans | None = None
     _failed: tuple[Sequence[EngineGraph], Engine] | None = None
 
     @functools.cached_property
@@ -114,8 +116,6 @@ class Attempts:
                 lambda: self._require_accuracy(precision, kept, tolerance),
             )
             on_failure.callback(engine.close)
-            if self.on_built:
-                self.on_built(engine, graph)
             engine.report = replace(
                 self.report,
                 precision=precisions.precision_of(final),
@@ -192,16 +192,18 @@ class Attempts:
 
         if is_large := _is_large(folder):
             require_range()
+        graph = folder / bundle.GRAPH_FILE
+        shares = self.own_plans is not None and self.own_plans(graph, profiles, options)
         with (
             Background[tuple[bundle.Manifest, Engine]](options.build_timeout) as opening,
-            building(folder / bundle.GRAPH_FILE, folder, signature, profiles, options) as plans,
+            building(graph, folder, signature, profiles, options, shares_weights=shares) as plans,
         ):
             opening.start(plans, opened)
             with self.stages("buckets", "choosing the buckets"):
                 bucketing.start()
             self.on_building()
             require_range()
-            if is_large:
+            if is_large and not shares:
                 with self.stages("build", "building the TensorRT engine"):
                     opening.wait()
             # The engine's check covers its graph, which then runs on the CPU only to find a fault.

@@ -18,7 +18,7 @@ TRUE_SIZES = "onnx_bridge.true_sizes"
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """Where the bundle's graph keeps a weight that the buckets take as an input."""
+    """Where the bundle's graph keeps a weight that plans take as an input."""
 
     file: str
     offset: int
@@ -28,6 +28,13 @@ class StoredWeight:
     order: tuple[int, ...]
     # Zeros that follow each row there.
     spare: int = 0
+
+
+def weights_from_json(data: Mapping[str, Any]) -> dict[str, StoredWeight]:
+    return {
+        name: StoredWeight(**{**own, "shape": tuple(own["shape"]), "order": tuple(own["order"])})
+        for name, own in data.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,5 @@ class Buckets:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Buckets:
-        weights = {
-            name: StoredWeight(**{**w, "shape": tuple(w["shape"]), "order": tuple(w["order"])})
-            for name, w in data["weights"].items()
-        }
+        weights = weights_from_json(data["weights"])
         return cls(tuple(map(BucketFile.from_json, data["plans"])), weights, data["is_complete"])

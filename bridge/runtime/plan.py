@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bridge import trt
 from bridge.errors import BundleError, CallError, RunError
 from bridge.runtime import cuda, kernel_store
+from bridge.runtime.bucket_files import StoredWeight, weights_from_json
 from bridge.signature import Signature
 from bridge.trt.gpus import OutOfMemoryError
 
@@ -38,6 +39,13 @@ class PlanFile:
     version: str
     # The engine's profiles that it holds, by index, in the plan's own order.
     profiles: tuple[int, ...]
+    # Those that it does not hold but takes as inputs, by the input's name.
+    weights: Mapping[str, StoredWeight] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> PlanFile:
+        weights = weights_from_json(data.get("weights", {}))
+        return cls(**{**data, "profiles": tuple(data["profiles"]), "weights": weights})
 
     @property
     def kernel_file(self) -> str:
@@ -64,7 +72,13 @@ class PlanBytes:
 
 class Plan:
     def __init__(
-        self, stored: PlanBytes, signature: Signature, gpu: cuda.Device, *, caches: bool = False
+        self,
+        stored: PlanBytes,
+        signature: Signature,
+        gpu: cuda.Device,
+        weights: Mapping[str, cuda.Buffer],
+        *,
+        caches: bool = False,
     ) -> None:
         """With `caches`, kernels that the bundle lacks for this GPU live in the user's cache."""
         entry = stored.entry
@@ -75,6 +89,7 @@ class Plan:
             if self.engine is None:
                 error = self.failure(f"load {entry.file} on {gpu.name}")
                 raise error if isinstance(error, OutOfMemoryError) else BundleError(error.cause)
+        self.weights = {name: weights[name] for name in self.engine if name in weights}
         self.kernel_file = entry.kernel_file
         self._kept_kernels, self._cached_at = stored.kernels, None
         self.lacks_kernels = False
@@ -152,6 +167,7 @@ class Context:
             if profile:
                 self.native.set_optimization_profile_async(profile, stream)
             plan.library.set_scratch(self.native, scratch.address, scratch.size)
+        self.set_other_inputs(plan.weights)
 
     def set_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Returns the shapes of the outputs, with -1 for a size that depends on the data."""
@@ -176,12 +192,12 @@ class Context:
             if not all(map(self.native.set_tensor_address, self._names, addresses)):
                 raise self.plan.failure("take the tensors")
 
-    def set_other_inputs(self, addresses: Mapping[str, int]) -> None:
-        """Those of a bucket's plan that are not the model's, as far as it has them."""
+    def set_other_inputs(self, buffers: Mapping[str, cuda.Buffer]) -> None:
+        """Those of a plan that are not the model's, as far as it has them."""
         with self._lock:
-            own = [name for name in self.plan.engine if name in addresses]
-            if not all(self.native.set_tensor_address(name, addresses[name]) for name in own):
-                raise self.plan.failure("take the weights")
+            for name in filter(buffers.__contains__, self.plan.engine):
+                if not self.native.set_tensor_address(name, buffers[name].address):
+                    raise self.plan.failure("take the weights")
 
     def can_capture(self, stream: int) -> bool:
         with self._lock:

@@ -31,3 +31,5 @@ class RangePlans:
         with self._lock:
             self._stored.clear()
             self.loaded.clear()
+            # It holds the weights that the plans take as inputs.
+            vars(self).pop("_load", None)

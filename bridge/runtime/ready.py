@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -47,11 +47,11 @@ class ReadyCalls:
         self,
         slots: Sequence[Slot],
         itemsizes: tuple[Sequence[int], Sequence[int]],
-        weights: Mapping[str, cuda.Buffer] | None = None,
         *,
+        are_buckets: bool = False,
         with_graphs: bool = True,
     ) -> None:
-        """`itemsizes` are those of the inputs and of the outputs. Buckets have `weights`."""
+        """`itemsizes` are those of the inputs and of the outputs."""
         gpu = slots[0].plan.gpu
         self.slots, self._itemsizes = list(slots), itemsizes
         self._stream = cuda.Stream(gpu)
@@ -60,15 +60,15 @@ class ReadyCalls:
         contexts = self._contexts()
         self._inputs = _buffers(gpu, [slot.inputs for slot in slots], itemsizes[0])
         self._outputs = _buffers(gpu, [slot.outputs for slot in slots], itemsizes[1])
-        others = {**(weights or {}), TRUE_SIZES: self._counts}
+        others = {TRUE_SIZES: self._counts}
         self.fill_inputs(0)
         self._clear(self._counts, 0)
         addresses = [buffer.address for buffer in (*self._inputs, *self._outputs)]
         for slot, context in zip(slots, contexts, strict=True):
             # The first run is on zeros, with which a loop over values might never end.
-            may_loop = weights is None and not context.can_capture(self._stream.handle)
+            may_loop = not are_buckets and not context.can_capture(self._stream.handle)
             if not may_loop and not has_unknown_size(slot.outputs):
-                context.set_other_inputs({name: held.address for name, held in others.items()})
+                context.set_other_inputs(others)
                 slot.call = BoundCall(context, addresses, self._stream, others)
                 slot.call.make_ready(with_graph=with_graphs)
         for plan in {slot.plan for slot in slots}:

@@ -6,7 +6,7 @@ import math
 import queue
 import sys
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,12 +18,13 @@ from cuda.bindings import driver
 from bridge.errors import CallError, RunError
 from bridge.runtime import arrays, cuda
 from bridge.runtime.bound import BoundCall
-from bridge.runtime.bucket_files import Buckets
+from bridge.runtime.bucket_files import Buckets, StoredWeight
 from bridge.runtime.buckets import LoadedBuckets
 from bridge.runtime.lane import Lane
 from bridge.runtime.plan import Context, Plan, PlanBytes, PlanFile, Shape
 from bridge.runtime.range_plans import RangePlans
 from bridge.runtime.ready import ReadyCalls, ReadyWork, Slot
+from bridge.runtime.weights import SharedWeights
 from bridge.runtime.work import CLOSED, Work
 from bridge.shapes import Profile, Sizes
 from bridge.signature import Signature
@@ -76,7 +77,13 @@ class TensorRTBackend:
         # With no GPU the engine still exists, for its report; calling it is the error.
         self.gpu = cuda.device(device) if cuda.device_count() else None
         stored = [PlanBytes.read(folder, entry, checked_files) for entry in plans if self.gpu]
-        self._plans = RangePlans(stored, partial(_loaded, signature, self.gpu, caches_kernels))
+        self._weights = SharedWeights(self.gpu) if self.gpu else None
+        # Now, since the bundle may be replaced before these plans are first used.
+        self._own_weights = {name: each for plan in plans for name, each in plan.weights.items()}
+        weights = self.weights(folder, self._own_weights)
+        self._plans = RangePlans(
+            stored, partial(_loaded, signature, self.gpu, caches_kernels, weights)
+        )
         if self.gpu is not None:
             if buckets is None or not buckets.is_complete:
                 self._plans.homes()
@@ -94,17 +101,25 @@ class TensorRTBackend:
         self, folder: Path, buckets: Buckets | None, checked_files: Container[str] | None = None
     ) -> None:
         """In place of those that it has, before any call."""
+        self.buckets = None
+        if self._weights is not None:
+            self._weights.keep_only(self._own_weights)
+        if self.gpu is None or buckets is None or not buckets.plans:
+            return
+        weights = self.weights(folder, buckets.weights)
 
         def plan_of(file: str) -> Plan:
             stored = PlanBytes.read(folder, replace(self._entry, file=file), checked_files)
-            return _loaded(self._signature, self.gpu, self._caches, stored)
+            return _loaded(self._signature, self.gpu, self._caches, weights, stored)
 
-        self.buckets = None
-        if self.gpu is not None and buckets is not None and buckets.plans:
-            with self.gpu:
-                self.buckets = LoadedBuckets(
-                    folder, buckets, plan_of, self._itemsizes, with_graphs=self._max_graphs > 0
-                )
+        with self.gpu:
+            self.buckets = LoadedBuckets(
+                buckets, plan_of, self._itemsizes, with_graphs=self._max_graphs > 0
+            )
+
+    def weights(self, folder: Path, named: Mapping[str, StoredWeight]) -> dict[str, cuda.Buffer]:
+        """On the GPU, where they are shared with this engine's other plans."""
+        return self._weights.on_gpu(folder, named) if self._weights else {}
 
     def _ready_pins(self, pinned: Sequence[int]) -> None:
         if self.gpu is not None and pinned and self._max_graphs:
@@ -247,7 +262,7 @@ class TensorRTBackend:
             self.lanes.clear()
             for ready in self._ready():
                 ready.close()
-            self.buckets, self._pinned, self._pins = None, None, {}
+            self.buckets, self._pinned, self._pins, self._weights = None, None, {}, None
             self._plans.close()
         self._idle.put(None)
 
@@ -309,7 +324,13 @@ class TensorRTBackend:
         return outputs
 
 
-def _loaded(signature: Signature, gpu: cuda.Device | None, caches: bool, stored: PlanBytes) -> Plan:
+def _loaded(
+    signature: Signature,
+    gpu: cuda.Device | None,
+    caches: bool,
+    weights: Mapping[str, cuda.Buffer],
+    stored: PlanBytes,
+) -> Plan:
     assert gpu is not None
     with gpu:
-        return Plan(stored, signature, gpu, caches=caches)
+        return Plan(stored, signature, gpu, weights, caches=caches)

@@ -26,8 +26,8 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 _VERY_LARGE = 2**21
 _ALIGNMENT = 8
 _MOST_TOKENS = 8
-# Elements. Larger weights gain in parts by themselves, but a whole Llama ran slower.
-_LARGEST_IN_PARTS = 2**22 - 1
+# Elements. A vocabulary's head occupies the whole GPU as it is.
+_LARGEST_IN_PARTS = 2**25
 _SHORTEST_PART, _MOST_PARTS = 192, 4
 
 

@@ -9,7 +9,7 @@ from bridge.builder.buckets.graph import bucket_graph
 from bridge.builder.buckets.weights import weights_as_inputs
 from bridge.fix import target_for
 from bridge.options import Options
-from bridge.runtime.buckets import laid_out
+from bridge.runtime.weights import laid_out
 from graphs import run
 from models import convert
 

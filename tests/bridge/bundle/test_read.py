@@ -93,8 +93,8 @@ def test_kernels_are_read_only_where_a_checksum_covers_them(folder):
 
 
 def test_later_format_is_refused(folder):
-    (folder / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(bridge.BundleError, match=r"format_version 2(.|\n)*Upgrade"):
+    (folder / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(bridge.BundleError, match=r"format_version 3(.|\n)*Upgrade"):
         bridge.load(folder)
 
 
