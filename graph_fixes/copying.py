@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 # So many rows of the original stay in the processor's cache while they are read across.
 _COLUMNS = 16
 _FEW_ROWS = 256
+# Each thread takes so many entries or more.
+_SHARE, _MOST_THREADS = 2**20, 4
 
 
 def copy_into(target: np.ndarray, source: np.ndarray) -> np.ndarray:
@@ -14,8 +18,14 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     if not is_across or source.size < _FEW_ROWS * source.shape[-1]:
         target[...] = source
         return target
-    for start in range(0, source.shape[-1], _COLUMNS):
-        target[..., start : start + _COLUMNS] = source[..., start : start + _COLUMNS]
+
+    def copy_columns(starts: np.ndarray) -> None:
+        for start in starts:
+            target[..., start : start + _COLUMNS] = source[..., start : start + _COLUMNS]
+
+    threads = min(source.size // _SHARE + 1, _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy_columns, np.array_split(range(0, source.shape[-1], _COLUMNS), threads)))
     return target
 
 

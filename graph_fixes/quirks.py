@@ -54,6 +54,8 @@ class Quirks:
     compiles_on_load: bool = False
     # Whether it fuses attention spelled as products, and a recurrent layer spelled as a loop.
     fuses_plain_forms: bool = False
+    # Whether it has been seen to run TensorScatter, with the result in its input's memory.
+    writes_in_place: bool = False
     # Whether scratch memory is given with its size.
     has_sized_scratch: bool = True
     # Compute capabilities on which its plans do not load.
@@ -74,7 +76,11 @@ _RTX_1_5 = Quirks(
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
-_RTX_1_6 = replace(_RTX_1_5, faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.LONE_QUERY})
+_RTX_1_6 = replace(
+    _RTX_1_5,
+    faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.LONE_QUERY},
+    writes_in_place=True,
+)
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
 # parser, which it shares with TensorRT-RTX, and those that guard against overflow.
 CLASSIC = Quirks(

@@ -25,6 +25,7 @@ from bridge.export.failures import UNTRANSLATABLE
 from bridge.export.flow import fold_loops
 from bridge.export.operators.rules import Rule
 from bridge.export.promotion import promote_types
+from bridge.export.repeats import copy_repeats
 from bridge.export.symbols import Symbols
 from bridge.export.tracing import MODEL_ATTRIBUTE, Trace
 from bridge.shapes import Dim
@@ -72,6 +73,7 @@ def translate(
     model = graph_fixes.load(onnx_model, trust_shapes=True)
     model.origins = {name: user_origin(origin) for name, origin in model.origins.items()}
     known = arithmetic.put_back(model, aside, dims, ranges)
+    copy_repeats(model)
     fold_loops(model)
     return model, known
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -45,6 +46,9 @@ def _attend(
             mask = torch.where(mask, bias, torch.finfo(bias.dtype).min)
         else:
             mask = bias if mask is None else bias + mask
+    elif mask is not None and mask.dtype == torch.bool and is_fake(query):
+        # Only padding attends to nothing. Zeroing its rows would take a reduction over the window.
+        mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min / 2)
     is_grouped = query.shape[1] != key.shape[1]
     heads = torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, dropout, scale=scaling, enable_gqa=is_grouped

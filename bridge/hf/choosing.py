@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 # How many tokens the host may queue before it looks whether all rows have ended.
 _LEAD = 3
+# From this many scores on, four kernels find the largest sooner than one.
+_LONG_ROW, _PART_WIDTHS = 2**16, range(512, 31, -1)
 # These hold no tensor on another device, and read no value back.
 _AS_THEY_ARE = (
     processors.ForcedBOSTokenLogitsProcessor,
@@ -79,12 +82,29 @@ def choose(
             scores = rule(so_far, scores)
         if config.do_sample:
             scores = scores.softmax(dim=-1).div_(_noise(scores, prompt.device))
-        torch.argmax(scores, dim=-1, out=new)
+        write_largest(scores, new)
         if ends.are_reached(length) or length + 1 == len(tokens):
             break
         logits = advance(new[:, None])
     new = ends.padded(tokens[known : length + 1].T.cpu(), config._pad_token_tensor)
     return torch.cat([prompt, new.to(prompt.device)], dim=1)
+
+
+def write_largest(scores: Tensor, result: Tensor) -> None:
+    """As argmax, which gives each row to one of the GPU's cores: a long row is taken in parts."""
+    width = _part_width(scores.shape[-1]) if scores.is_cuda else 0
+    if not width:
+        torch.argmax(scores, dim=-1, out=result)
+        return
+    largest, places = scores.unflatten(1, (-1, width)).max(dim=-1)
+    part = largest.argmax(dim=-1, keepdim=True)
+    torch.add(places.gather(1, part), part, alpha=width, out=result[:, None])
+
+
+@functools.cache
+def _part_width(vocabulary: int) -> int:
+    widths = (width for width in _PART_WIDTHS if vocabulary % width == 0)
+    return next(widths, 0) if vocabulary >= _LONG_ROW else 0
 
 
 def _on_device(rule: Any, logits: Tensor) -> Processor:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ import torch
 
 from bridge import bundle, shapes
 from bridge.bundle.write import verifications, writing
-from bridge.errors import BridgeError, ExportError, UsageError
+from bridge.errors import BridgeError, ExportError, UsageError, VerificationError
 from bridge.export import Request, failures
 from bridge.export.scope import borrowed
 from bridge.hf import folder
@@ -20,7 +23,7 @@ from bridge.hf.examples import Sources, Steps
 from bridge.hf.planning import Planning
 from bridge.hf.room_builds import RoomBuilds
 from bridge.hf.rooms import Room, Rooms
-from bridge.hf.step import Encoder
+from bridge.hf.step import Encoder, Step
 from bridge.options import Options
 from bridge.pipeline import convert, export_and_build
 from bridge.report.progress import Stages
@@ -85,8 +88,9 @@ class Conversion:
             axes[1], profile["source"] = "source", (1, own.sources[0], own.sources[-1])
             example["source"], listed["source"] = min(own.sources[0], TYPICAL_PIECE), own.sources
         options = self._options
-        self._encoder = export_and_build(
-            Encoder(self._model),
+        convert_it = functools.partial(
+            export_and_build,
+            encoder := Encoder(self._model),
             inputs := sources(**example),
             dynamic_shapes=[axes] * len(inputs),
             profiles=profile,
@@ -94,6 +98,7 @@ class Conversion:
             precision=self._precision,
             options=replace(options, buckets=options.buckets is not False and listed),
         )
+        self._encoder = _sooner_or_whole(encoder, convert_it)
         return self._encoder
 
     def decoder(self, steps: Steps, ranges: dict[str, shapes.Range]) -> tuple[Engine, Decoder]:
@@ -118,7 +123,10 @@ class Conversion:
         # Ranges are measured on it, and a sequence's first token reaches the largest values.
         request = Request(steps(*sizes[0], is_first=True), None, axes, ranges, options=options)
         own_plans = None if self._options.buckets is False else builds.start
-        return convert(steps.step, request, steps, self._precision, own_plans=own_plans)
+        step, precision = steps.step, self._precision
+        return _sooner_or_whole(
+            step, lambda: convert(step, request, steps, precision, own_plans=own_plans)
+        )
 
     def _finish(self, engine: Engine, steps: Steps, builds: RoomBuilds) -> Decoder:
         """Completes the decoder's bundle where it lies, and puts a copy in its place."""
@@ -142,6 +150,15 @@ class Conversion:
                 bundle.publish(own, self._destination)
                 engine.path = self._destination.absolute()
         return decoder
+
+
+def _sooner_or_whole(part: Encoder | Step, convert_it: Callable[[], Engine]) -> Engine:
+    """If one layer cannot stand for the others, each is traced. Only then does an error count."""
+    if part.repeats:
+        with contextlib.suppress(ExportError, VerificationError):
+            return convert_it()
+        part.repeats = False
+    return convert_it()
 
 
 def _check_step(model: Any, steps: Steps, window: int) -> None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from bridge.hf.attention import plain_attention
+from bridge.hf.layers import ByLayer, CacheParts, has_layers, traced_once, unsealed
 from bridge.hf.offsets import CountingFrom
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -21,10 +24,18 @@ class _Part(torch.nn.Module):
         super().__init__()
         self.lm = model
         self.training = False
+        # Whether layers that are alike are traced once.
+        self.repeats = has_layers(self)
         self.parameter_names = set(inspect.signature(model.forward).parameters)
         config = model.config.get_text_config(decoder=True)
         # Too many do no harm.
         self._layer_count = max(getattr(config, name, None) or 0 for name in _LAYER_COUNTS)
+
+    def _repeating(
+        self, given: Tensor, cache: CacheParts
+    ) -> contextlib.AbstractContextManager[None]:
+        is_on = self.repeats and is_fake(given)
+        return traced_once(self, cache) if is_on else contextlib.nullcontext()
 
     def _call(self, cache: Cache, optional: dict[str, Any], **arguments: Any) -> Any:
         arguments |= {name: optional[name] for name in optional if name in self.parameter_names}
@@ -78,14 +89,16 @@ class Step(_Part):
     ) -> tuple[Tensor, list[Tensor]]:
         """With no `past`, for a first call that finds out what the model keeps."""
         window = _Window(past, start[0], ids.shape[1], mask.shape[1])
-        layers: list[Any] = [_Layer(window) for _ in range(self._layer_count)]
-        cache, optional = Cache(layers=layers), dict[str, Any](logits_to_keep=last)
+        layers = ByLayer(_Layer(window) for _ in range(self._layer_count))
+        cross = [part.to(self.lm.dtype) for part in cross]
+        cache: Cache = _Cache(layers=layers)
+        optional = dict[str, Any](logits_to_keep=last)
         arguments: dict[str, Any]
         if source_mask is None:
             optional["position_ids"] = positions
             arguments = {"input_ids": ids, "attention_mask": mask}
         else:
-            cache = _with_cross(cache, [part.to(self.lm.dtype) for part in cross])
+            cache = _with_cross(cache, cross)
             # Only its shape is read, since the keys of cross-attention are known.
             hidden: Any = torch.zeros((), dtype=self.lm.dtype, device=ids.device)
             hidden = hidden.expand(*source_mask.shape, self._source_width)
@@ -93,7 +106,7 @@ class Step(_Part):
             arguments["encoder_outputs"] = self._encoded_type(last_hidden_state=hidden)
             if self.lm.main_input_name == "input_ids":
                 optional["attention_mask"] = source_mask
-        with CountingFrom(window.start):
+        with CountingFrom(window.start), self._repeating(ids, CacheParts(past, window.new, cross)):
             result = self._call(cache, optional, **arguments)
         if not window.new:
             raise TypeError("the model put no keys and values into its cache")
@@ -110,7 +123,7 @@ class Encoder(_Part):
     def read(self, source: Tensor, mask: Tensor | None = None) -> tuple[Any, list[Tensor]]:
         """The decoder runs on one token. No result depends on that, so the graph goes without."""
         masks = {} if mask is None else {"attention_mask": mask}
-        with plain_attention():
+        with plain_attention(), self._repeating(source, CacheParts()):
             encoded = self.lm.get_encoder()(source, **masks, return_dict=True)
         own: list[Any] = [DynamicLayer() for _ in range(self._layer_count)]
         cross: list[Any] = [_CrossLayer() for _ in range(self._layer_count)]
@@ -132,10 +145,15 @@ def side_by_side(parts: Iterable[Tensor]) -> Tensor:
 
 
 def _with_cross(own: Cache, cross: Sequence[Tensor]) -> Cache:
-    layers: list[Any] = list(map(_CrossLayer, cross[::2], cross[1::2]))
+    layers = ByLayer(map(_CrossLayer, cross[::2], cross[1::2]))
     cache = EncoderDecoderCache(own, Cache(layers=layers))
-    cache.is_updated = dict.fromkeys(range(len(layers)), True)
+    cache.is_updated = ByLayer([True] * len(layers))  # type: ignore[assignment]
     return cache
+
+
+class _Cache(Cache):
+    def get_seq_length(self, layer_idx: Any = 0) -> Any:
+        return super().get_seq_length(unsealed(layer_idx))
 
 
 class _Window:

@@ -102,6 +102,11 @@ class Plan:
         self.scratch_size = self.library.scratch_size(self.engine)
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = signature.graph_outputs
+        # Further outputs, each with the number of the input in whose memory it lies.
+        self.in_place = {
+            output: self.input_names.index(own)
+            for output, own in self.library.outputs_in_place(self.engine).items()
+        }
 
     def keep_kernels(self) -> bytes:
         """The kernels compiled so far, which `restore_kernels` will go back to."""
@@ -154,7 +159,7 @@ class Context:
         self.plan = plan
         self._scratch = scratch
         self._lock = plan.library.lock
-        self._names = [*plan.input_names, *plan.output_names]
+        self._names = [*plan.input_names, *plan.output_names, *plan.in_place]
         self._input_shapes: Sequence[Shape] | None = None
         self._output_shapes: list[Shape] = []
         self.shape_changes = 0
@@ -188,6 +193,7 @@ class Context:
 
     def set_addresses(self, addresses: Sequence[int]) -> None:
         """Those of the inputs, then those of the outputs."""
+        addresses = [*addresses, *(addresses[index] for index in self.plan.in_place.values())]
         with self._lock:
             if not all(map(self.native.set_tensor_address, self._names, addresses)):
                 raise self.plan.failure("take the tensors")

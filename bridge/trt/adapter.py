@@ -168,6 +168,14 @@ class Library:
         config.set_runtime_cache(kernel_cache.native)
         return engine.create_execution_context(config), (kernel_cache, config)
 
+    def outputs_in_place(self, engine: Any) -> dict[str, str]:
+        """By each output that must have an input's address, that input."""
+        if not self.quirks.writes_in_place:
+            return {}
+        is_output = self.api.TensorIOMode.OUTPUT
+        outputs = (name for name in engine if engine.get_tensor_mode(name) == is_output)
+        return {name: own for name in outputs if (own := engine.get_aliased_input_tensor(name))}
+
     def scratch_size(self, engine: Any) -> int:
         is_sized = self.quirks.has_sized_scratch
         return engine.device_memory_size_v2 if is_sized else engine.device_memory_size

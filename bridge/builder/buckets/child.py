@@ -11,6 +11,7 @@ from typing import Any
 import graph_fixes
 from bridge import trt
 from bridge.builder import process
+from bridge.builder.buckets.cache_writes import write_in_place
 from bridge.builder.buckets.graph import bucket_graph
 from bridge.builder.buckets.weights import weights_as_inputs
 from bridge.builder.child import build
@@ -26,6 +27,7 @@ def _build(source: Model, box: dict[str, Any], plan: Path, request: dict[str, An
     target = Target(quirks=library.quirks, plugins=library.plugin_operators())
     box = {name: tuple(span) for name, span in box.items()}
     model, padding = bucket_graph(source, box, target, request["skip_passes"])
+    write_in_place(model, target)
     weights = weights_as_inputs(model, stored)
     # Beside the graph, because the parser looks for the weights there.
     copy = stored.with_name(f"{request['prefix']}{plan.stem}.onnx")

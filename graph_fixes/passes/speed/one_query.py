@@ -22,14 +22,16 @@ from graph_fixes import query
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # Elements. A smaller cache is copied as quickly as the kernels added here are launched.
-_LONG = 2**23
+_LARGE = 2**23
+# The attention kernel gives each head to one of the GPU's cores, which reads all its places.
+_LONG, _FEW_HEADS = 1024, 64
 # TensorRT copies the other operand of a product with one row, or whose width is not aligned.
 _ALIGNMENT = 8
 # A sum over all places would occupy few of the GPU's cores.
 _MOST_PARTS = 16
 
 
-class _Joined(NamedTuple):
+class Joined(NamedTuple):
     is_old: gs.Tensor
     cache: gs.Tensor
     new: gs.Tensor
@@ -43,10 +45,12 @@ def one_query(node: gs.Node, edit: Rewriter) -> Replacement:
     is_plain = node.attrs.keys() <= {"scale", "is_causal"} and not node.attrs.get("is_causal")
     if not is_plain or len(node.inputs) > 4 or q.shape[2] != 1 or q.dtype not in query.HALF_TYPES:
         return None
-    keys, values = _joined(node.inputs[1]), _joined(node.inputs[2])
-    if keys is None or values is None or math.prod(keys.cache.shape) < _LONG:
+    keys, values = joined(node.inputs[1]), joined(node.inputs[2])
+    if keys is None or values is None:
         return None
-    (batch, heads, _, size), groups = q.shape, keys.cache.shape[1]
+    (batch, heads, _, size), (groups, length) = q.shape, keys.cache.shape[1:3]
+    if math.prod(keys.cache.shape) < _LARGE and (length < _LONG or batch * heads > _FEW_HEADS):
+        return None
     # The heads that share their keys become the rows of one product.
     rows = heads // groups
     scaled = edit.op("Mul", q, node.attrs.get("scale", size**-0.5))
@@ -61,7 +65,7 @@ def one_query(node: gs.Node, edit: Rewriter) -> Replacement:
     return edit.reshape(edit.cast(result, q.dtype), batch, heads, 1, -1)
 
 
-def _joined(tensor: gs.Tensor) -> _Joined | None:
+def joined(tensor: gs.Tensor) -> Joined | None:
     where = query.producer(tensor, "Where")
     spread = query.producer(where.inputs[2], "Gather") if where else None
     if where is None or spread is None or spread.attrs.get("axis") != 2:
@@ -72,10 +76,10 @@ def _joined(tensor: gs.Tensor) -> _Joined | None:
     wanted = [(length, 1), tensor.shape, (batch, groups, 1, size)]
     if cache.inputs or not all(map(query.same_shape, shapes, wanted)):
         return None
-    return _Joined(is_old, cache, new) if set(is_old.shape[:-2]) <= {1} else None
+    return Joined(is_old, cache, new) if set(is_old.shape[:-2]) <= {1} else None
 
 
-def _scores(q: gs.Tensor, rows: int, keys: _Joined, edit: Rewriter) -> gs.Tensor:
+def _scores(q: gs.Tensor, rows: int, keys: Joined, edit: Rewriter) -> gs.Tensor:
     """With the cache on the left, since TensorRT would write out its transpose."""
     columns = edit.transpose(_aligned(q, rows, edit), [0, 1, 3, 2])
     old = edit.transpose(_product(keys.cache, columns, edit), [0, 1, 3, 2])
@@ -84,7 +88,7 @@ def _scores(q: gs.Tensor, rows: int, keys: _Joined, edit: Rewriter) -> gs.Tensor
     return edit.op("Where", edit.reshape(keys.is_old, -1), edit.slice(old, 2, 0, rows), new)
 
 
-def _weighted(shares: gs.Tensor, rows: int, values: _Joined, edit: Rewriter) -> gs.Tensor:
+def _weighted(shares: gs.Tensor, rows: int, values: Joined, edit: Rewriter) -> gs.Tensor:
     (batch, groups, length, size), is_old = values.cache.shape, edit.reshape(values.is_old, -1)
     parts = math.gcd(length // math.gcd(length, _ALIGNMENT), _MOST_PARTS)
     old = edit.cast(edit.op("Where", is_old, shares, 0), values.cache.dtype)

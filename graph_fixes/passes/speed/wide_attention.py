@@ -20,6 +20,8 @@ from graph_fixes.passes.speed.wide_sums import WIDE_SUM, is_large_model
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 _MOST_KEYS = 1024
+# Of all rows together.
+_FEW_GROUPS = 16
 
 
 @rule("Attention")
@@ -28,8 +30,7 @@ def wide_attention(node: gs.Node, edit: Rewriter) -> Replacement:
     if not edit.target.quirks.fuses_plain_forms or q.dtype != np.float16 or not has_heads(node):
         return None
     is_long = (edit.target.upper_bound(k.shape[2]) or 0) > _MOST_KEYS
-    # A single query has a kernel of its own.
-    if q.shape[2] == 1 or not (is_long or is_large_model(edit)):
+    if not (_are_few_groups(q, k) if q.shape[2] == 1 else is_long or is_large_model(edit)):
         return None
     (heads, width), groups, mask = q.shape[1::2], k.shape[1], mask_of(node, edit)
     rows = edit.op("Mul", q, node.attrs.get("scale", width**-0.5))
@@ -42,8 +43,16 @@ def wide_attention(node: gs.Node, edit: Rewriter) -> Replacement:
     return edit.op("Reshape", result, [0, heads, -1, v.shape[3]]) if heads > groups else result
 
 
+def _are_few_groups(q: gs.Tensor, k: gs.Tensor) -> bool:
+    """A single query has a kernel of its own, which is slower than this form only here."""
+    is_grouped = query.is_static(k.shape) and q.shape[1] > k.shape[1]
+    return is_grouped and k.shape[0] * k.shape[1] <= _FEW_GROUPS
+
+
 def _for_groups(mask: gs.Tensor, q: gs.Tensor, groups: int, edit: Rewriter) -> gs.Tensor:
     heads = q.shape[1]
+    if q.shape[2] == 1 and query.same_shape(mask.shape[-3:-1], [1, 1]):
+        return mask
     if (key := (mask.name, heads, groups, q.shape[2])) not in edit.memory:
         mask = edit.unsqueeze(mask, *range(4 - len(mask.shape)))
         if not query.same_shape(mask.shape[2:3], q.shape[2:3]):

@@ -1,0 +1,57 @@
+"""Has a decoder's step write its new keys and values into the cache, and attend to it there.
+
+Its graph lays them over a copy of the window. TensorScatter's result is the input's own memory, so
+the places after the new token keep what they held. The causal mask hides them either way.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_graphsurgeon as gs
+
+from graph_fixes import Model, Target
+from graph_fixes.passes.speed.one_query import Joined, joined
+from graph_fixes.rewrite import Replacement, Rewriter, rule
+
+# Elements. A smaller window is copied as quickly as the kernel that writes into it is launched.
+_LARGE = 2**19
+
+
+def write_in_place(model: Model, target: Target) -> None:
+    """Each cache that is written becomes an output too, as TensorRT requires."""
+    start = next((tensor for tensor in model.graph.inputs if tensor.name == "start"), None)
+    if start is None or not target.quirks.writes_in_place:
+        return
+
+    @rule("Attention")
+    def scatter(node: gs.Node, edit: Rewriter) -> Replacement:
+        parts = [part for part in map(joined, node.inputs[1:3]) if part and _suits(part)]
+        if len(parts) != 2:
+            return None
+        if "places" not in edit.memory:
+            edit.memory["places"] = edit.op("Expand", start, [parts[0].cache.shape[0]])
+        caches = (_written(part, edit.memory["places"], edit) for part in parts)
+        return edit.copy(node, [node.inputs[0], *caches, *node.inputs[3:]])
+
+    scatter.run(model, target)
+    model.remove_dead_nodes()
+
+
+def _suits(part: Joined) -> bool:
+    """Some models share a layer's keys with later layers, and a cache is written once."""
+    (where, *others), cache = part.cache.outputs, part.cache
+    is_read_once = not others and len(where.outputs[0].outputs) == 1
+    return is_read_once and cache.name.startswith("past") and math.prod(cache.shape) >= _LARGE
+
+
+def _written(part: Joined, places: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    """The operator is newer than the graph's opset, to which TensorRT's parser pays no heed."""
+    model, cache = edit.model, part.cache
+    result = gs.Variable(f"{cache.name}.written", cache.dtype, list(cache.shape))
+    inputs = [cache, part.new, places]
+    edit.nodes.append(
+        model.new_node("TensorScatter", inputs, [result], {"axis": 2}, like=edit.anchor)
+    )
+    model.graph.outputs.append(result)
+    return result
