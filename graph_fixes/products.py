@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,6 +55,14 @@ def with_bias(result: gs.Tensor, node: gs.Node, edit: Builder) -> gs.Tensor:
     if (bias := query.operand(node, 2)) is None:
         return result
     return edit.op("Add", result, scaled(bias, node.attrs.get("beta", 1.0), edit))
+
+
+def sum_of_parts(products: gs.Tensor, edit: Builder) -> gs.Tensor:
+    """Over the first axis, in float32. Unlike a reduction, this fuses with what follows."""
+    count = products.shape[0]
+    parts = edit.ops("Split", count, products, [1] * count, axis=0)
+    wide = (edit.cast(part, np.float32) for part in parts)
+    return functools.reduce(functools.partial(edit.op, "Add"), wide)
 
 
 def scaled(tensor: gs.Tensor, factor: float, edit: Builder) -> gs.Tensor:

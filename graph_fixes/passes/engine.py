@@ -17,6 +17,7 @@ from graph_fixes.passes.speed.one_query import one_query
 from graph_fixes.passes.speed.open_attention import open_attention
 from graph_fixes.passes.speed.recurrent_loop import recurrent_loop
 from graph_fixes.passes.speed.thin_convolution import thin_convolution
+from graph_fixes.passes.speed.token_convolution import token_convolution
 from graph_fixes.passes.speed.wide_attention import wide_attention
 from graph_fixes.passes.speed.wide_sums import wide_sums
 from graph_fixes.passes.tidy.common_nodes import common_nodes
@@ -57,6 +58,7 @@ ENGINE_PASSES = (
     exact_remainder,
     recurrent_loop,
     few_pixels,
+    token_convolution,
     open_groups,
     rounded_operands,
     small_products,

@@ -3,7 +3,7 @@ import onnx_ir as ir
 import psutil
 
 import graph_fixes
-from graph_fixes.pages import release_pages, share_file
+from graph_fixes.pages import joined, release_pages, share_file
 from graphs import normal, parse
 
 
@@ -36,3 +36,21 @@ def test_a_graph_lets_go_of_the_weights_that_a_file_has_even_transposed(tmp_path
         after = first.graph.tensors()[name].values
         assert np.shares_memory(after, loaded.graph.tensors()[name].values)
         np.testing.assert_array_equal(after, before)
+
+
+def test_the_parts_of_a_joined_weight_are_read_from_its_file(tmp_path):
+    def product(weights):
+        model = graph_fixes.load(
+            parse("g (float[2, 32] x) => (float[2, ?] y) { y = MatMul(x, w) }", w=normal(32, 1))
+        )
+        model.graph.nodes[0].inputs[1].values = weights
+        return model
+
+    parts = [normal(16, 32), normal(24, 32, seed=1)]
+    saved, others = product(joined(parts).T), [product(part.T) for part in parts]
+    graph_fixes.save(saved, tmp_path / "m.onnx")
+    share_file(saved, graph_fixes.load(tmp_path / "m.onnx"), others)
+    for model, part in zip(others, parts, strict=True):
+        values = model.graph.nodes[0].inputs[1].values
+        assert not np.shares_memory(values, part)
+        np.testing.assert_array_equal(values, part.T)

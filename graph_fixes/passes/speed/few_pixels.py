@@ -3,10 +3,10 @@
     y = self.conv(x)        # x: [2, 1280, 8, 8], as at the bottom of a diffusion model
 
     before: Conv
-    after:  Pad, a Slice for each tap, Concat, Gemm
+    after:  Pad, a Slice for each tap, Concat, a MatMul of all taps at once, and their sum
 
-TensorRT-RTX shares a convolution out by its results, which leaves most of the GPU idle here. A
-product it also shares out by its terms. A bucket goes without: it would hold the weights itself.
+TensorRT-RTX shares a convolution out by its results, which leaves most of the GPU idle here. The
+taps make nine times as many. A bucket goes without: it would hold the weights itself.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.products import is_plain_convolution
+from graph_fixes.products import is_plain_convolution, sum_of_parts
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
-# On an H200 it takes half the time at 128 pixels, and as long at 512.
+# On an H200 it takes a quarter of the time at 128 pixels, and as long at 512.
 _MOST_PIXELS, _LEAST_DEPTH = 128, 8192
 
 
@@ -34,7 +34,7 @@ def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
         return None
     if not is_plain_convolution(node):
         return None
-    if not query.is_static(shape) or (depth := math.prod(weight.shape[1:])) < _LEAST_DEPTH:
+    if not query.is_static(shape) or math.prod(weight.shape[1:]) < _LEAST_DEPTH:
         return None
     batch, filters, *sides = shape
     if not 0 < (pixels := batch * math.prod(sides)) <= _MOST_PIXELS:
@@ -46,7 +46,9 @@ def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
         edit.op("Slice", padded, tap, reach + tap, [1, 2], strides)
         for tap in itertools.product(*map(range, weight.shape[2:]))
     ]
-    rows = edit.reshape(edit.op("Concat", *taps, axis=3), pixels, depth)
-    flat = weight.transpose(0, 2, 3, 1).reshape(filters, depth)
-    result = edit.op("Gemm", rows, flat, *node.inputs[2:], transB=1)
+    rows = edit.reshape(edit.op("Concat", *taps, axis=0), len(taps), pixels, -1)
+    matrices = weight.transpose(2, 3, 1, 0).reshape(len(taps), -1, filters)
+    result = edit.cast(sum_of_parts(edit.op("MatMul", rows, matrices), edit), np.float16)
+    if (bias := query.operand(node, 2)) is not None:
+        result = edit.op("Add", result, bias)
     return edit.transpose(edit.reshape(result, batch, *sides, filters), [0, 3, 1, 2])

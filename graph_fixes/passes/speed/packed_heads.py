@@ -115,4 +115,4 @@ def _projected_together(flat: list[gs.Tensor], edit: Rewriter) -> gs.Tensor | No
     if any(product.inputs[0] is not source for product in products):
         return None
     joined = edit.op("MatMul", source, joined_weight(products))
-    return edit.op("Add", joined, np.concatenate(biases))
+    return edit.op("Add", joined, np.concatenate(biases)) if any(map(np.any, biases)) else joined

@@ -2,7 +2,8 @@
 
     y = x.clone().float().contiguous()
 
-    before: Identity, Cast to the same type, Reshape, Expand or Tile to the same shape, CastLike
+    before: Identity, Cast to the same type, Reshape, Expand or Tile to the same shape, CastLike,
+            Mul or Div by 1
     after:  x itself; CastLike becomes Cast
 
 Exporters leave many of these, and they hide the patterns that the other passes look for. TensorRT
@@ -19,7 +20,7 @@ from graph_fixes.passes.lower.narrow_types import WIDER
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 
-@rule(*"Identity Dropout Cast CastLike Reshape Expand Tile Transpose Concat Conv".split())
+@rule(*"Identity Dropout Cast CastLike Reshape Expand Tile Transpose Concat Conv Div Mul".split())
 def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
     source, result = node.inputs[0], node.outputs[0]
     if node.op == "Identity":
@@ -46,9 +47,15 @@ def no_ops(node: gs.Node, edit: Rewriter) -> Replacement:
         )
         is_zero = values is not None and not values.any()
         return edit.copy(node, node.inputs[:2]) if is_zero else None
+    if node.op in ("Div", "Mul") and not _is_one(node.inputs[1]):
+        return None
     if node.op == "Concat":
         return source if len(node.inputs) == 1 else None
     return source if query.same_shape(source.shape, result.shape) else None
+
+
+def _is_one(tensor: gs.Tensor) -> bool:
+    return tensor.dtype in query.FLOAT_TYPES and query.scalar(tensor) == 1
 
 
 def _cast(node: gs.Node, edit: Rewriter) -> Replacement:

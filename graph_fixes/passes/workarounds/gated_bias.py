@@ -4,7 +4,7 @@
     y = hidden * F.gelu(gate)
 
     before: MatMul, Add, Gelu, Mul
-    after:  the activation goes through a Where that changes nothing
+    after:  the product, or else the activation, goes through a Where that changes nothing
 
 TensorRT-RTX makes one layer of the product, the bias and a GELU or ReLU there, and runs it without
 the bias.
@@ -46,6 +46,8 @@ _AFTER_BIAS = {
 def gated_bias(node: gs.Node, edit: Rewriter) -> Replacement:
     stages = edit.memory
     stage = max((stages.get(tensor.name, 0) for tensor in node.inputs), default=0)
+    if stage == _Stage.PRODUCT and _stage_after(node, stage) == _Stage.BIASED and _is_cut(node):
+        return with_apart(node, {t.name for t in node.inputs if t.name in stages}, edit)
     ends_gelu = stage == _Stage.NEARLY and _halves(node)
     if stage >= _Stage.NEARLY and node.op in ("Div", "Mul") and not ends_gelu:
         gates = {t.name for t in node.inputs if stages.get(t.name, 0) >= _Stage.NEARLY}
@@ -53,6 +55,14 @@ def gated_bias(node: gs.Node, edit: Rewriter) -> Replacement:
     if after := _stage_after(node, stage):
         stages |= {tensor.name: after for tensor in node.outputs}
     return None
+
+
+def _is_cut(node: gs.Node) -> bool:
+    """Into a gate and what it gates. One plain product for both, and one kernel, are quickest."""
+    found = [node]
+    for ops in (("Slice", "Split"), ("Gelu", "Relu"), ("Mul",)):
+        found = [r for each in found for t in each.outputs for r in t.outputs if r.op in ops]
+    return node.op == "Add" and bool(found)
 
 
 def _halves(node: gs.Node | None) -> bool:

@@ -10,7 +10,7 @@ from graphs import builds, lines_of, normal, ops, parse, rewritten, run
 
 @pytest.fixture
 def any_length(monkeypatch):
-    monkeypatch.setattr("graph_fixes.passes.speed.one_query._LONG", 1)
+    monkeypatch.setattr("graph_fixes.passes.speed.one_query._LARGE", 1)
 
 
 def step(mask="mask", groups=2, length=24, size=8, tokens=1, dtype="float16", cache="keys"):
@@ -56,6 +56,7 @@ def test_near_misses_are_left_alone(any_length, change):
 
 def test_a_short_cache_keeps_the_fused_kernel():
     assert "Attention" in ops(rewritten(one_query, step()))
+    assert "Attention" not in ops(rewritten(one_query, step(length=1024)))
 
 
 @pytest.mark.parametrize("groups", [2, 4])

@@ -37,7 +37,18 @@ def test_it_gives_the_same(call, key_heads):
     np.testing.assert_allclose(run(result, feed)[0], run(model, feed)[0], atol=8e-2)
 
 
-@pytest.mark.parametrize("sizes", [{"queries": 1}, {"keys": 1024}])
+@pytest.mark.parametrize("mask", ["mask", "bias"])
+def test_the_heads_of_one_query_become_the_rows_of_their_group(mask):
+    model = attention(f"Attention(q, k, k, {mask})", queries=1, keys=9)
+    result = rewritten(wide_attention, model)
+    shapes = {"q": (2, 4, 1, 8), "k": (2, 2, 9, 8), "bias": (2, 4, 1, 9)}
+    feed = {name: normal(*shape).astype(np.float16) for name, shape in shapes.items()}
+    feed["mask"] = normal(1, 9) > 0
+    assert "Attention" not in ops(result)
+    np.testing.assert_allclose(run(result, feed)[0], run(model, feed)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("sizes", [{"queries": 1, "key_heads": 4}, {"keys": 1024}])
 def test_one_query_or_few_keys_keep_the_operator(sizes):
     assert ops(rewritten(wide_attention, attention("Attention(q, k, k)", **sizes))) == ["Attention"]
 

@@ -42,3 +42,40 @@ def test_reductions_over_the_same_axes_keep_their_one_kernel():
 def test_a_slice_that_does_not_meet_its_tensor_is_left_alone():
     body = "c = Slice(x, zeros, ones) y = ReduceSum<keepdims = 0>(c)"
     assert left_alone(lost_slice, text(body, 4, 8), **BOUNDS)
+
+
+HALVES = "a = Slice(x, zero, half, last) b = Slice(x, half, end, last)"
+MOVED = {
+    "rotary": f"{HALVES} n = Neg(b) t = Concat<axis = -1>(n, a)",
+    "split": "a, b = Split<axis = -1, num_outputs = 2>(x) t = Concat<axis = -1>(b, a)",
+    "token shift": "a = Slice(x, zero, last, zero) t = Pad(a, before)",
+    "two axes": "a = Slice(x, zeros, lasts) t = Pad(a, corner)",
+}
+PLACES = {"zero": [0], "half": [32], "end": [64], "lasts": [-1, -1], "before": [1, 0, 0, 0]}
+
+
+def moved(part, reduction="Softmax(r)"):
+    body = f"{part} u = Sin(x) r = Add(u, t) y = {reduction}"
+    places = {name: np.int64(own) for name, own in {**PLACES, "corner": [1, 1, 0, 0]}.items()}
+    graph = f"g (float[8, 64] x) => (float[8, ?] y) {{ {body} }}"
+    return parse(graph, **BOUNDS, **places, scale=normal(64))
+
+
+@pytest.mark.parametrize("reduction", ["ReduceL2(r, last)", "LayerNormalization(r, scale)"])
+@pytest.mark.parametrize("name", MOVED)
+def test_first_entries_that_have_moved_are_gathered(name, reduction):
+    model, feed = moved(MOVED[name], reduction), {"x": normal(8, 64)}
+    result = rewritten(lost_slice, model)
+    assert "Gather" in ops(result) and "CumSum" not in ops(result)
+    np.testing.assert_array_equal(run(result, feed), run(model, feed))
+    assert not (HAS_GPU and is_wrong(model, feed, tolerance=1e-4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rotary", "token shift"])
+def test_without_the_pass_they_are_wrong(name):
+    assert is_wrong(moved(MOVED[name]), {"x": normal(8, 64)}, skip=["lost_slice"])
+
+
+def test_moved_entries_with_no_reduction_keep_their_slice():
+    assert "Gather" not in ops(rewritten(lost_slice, moved(MOVED["rotary"], "Relu(r)")))
