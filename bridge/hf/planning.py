@@ -6,10 +6,11 @@ The decoder is right without them. So one that fails its check is left out, with
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 import graph_fixes
@@ -32,6 +33,9 @@ from bridge.verify.cases import Case, judge, set_typical_magnitudes
 from bridge.verify.graph_runner import lacks_kernel
 from bridge.verify.padded_runs import NAN, on_onnxruntime
 from graph_fixes.padded.buckets import NotPaddedError
+
+# Comparing a long piece's entries takes longer than computing them.
+_JUDGES = 3
 
 
 class Planning:
@@ -87,22 +91,26 @@ class Planning:
             if not self._options.verify or manifest.tolerance is None:
                 return []
             check = self._check_plans if self._decoder.calls else self._check_graph
-            return list(check(manifest.tolerance))
+            return check(manifest.tolerance)
         except RunError as error:
             if lacks_kernel(error):
                 return []
             raise
 
-    def _check_plans(self, tolerance: Tolerance) -> Iterator[Check]:
+    def _check_plans(self, tolerance: Tolerance) -> list[Check]:
         """Each as it will be replayed. The inputs may be gigabytes, and stay off the host."""
-        for room in self._decoder.calls:
-            (inputs, case), views = self._case(room), self._decoder.buffers.views(room)
-            for own, tensor in zip(views.inputs, inputs, strict=True):
-                own.copy_(tensor)
-            self._decoder.launch(room)
-            yield judge("buckets", case, list(map(arrays.to_numpy, views.outputs)), tolerance).check
+        with ThreadPoolExecutor(_JUDGES) as pool:
+            checks = []
+            for room in self._decoder.calls:
+                (inputs, case), views = self._case(room), self._decoder.buffers.views(room)
+                for own, tensor in zip(views.inputs, inputs, strict=True):
+                    own.copy_(tensor)
+                self._decoder.launch(room)
+                outputs = list(map(arrays.to_numpy, views.outputs))
+                checks.append(pool.submit(_judged, "buckets", case, outputs, tolerance))
+        return [check.result() for check in checks]
 
-    def _check_graph(self, tolerance: Tolerance) -> Iterator[Check]:
+    def _check_graph(self, tolerance: Tolerance) -> list[Check]:
         """With no GPU: the graph of one token in the longest window, on onnxruntime."""
         rooms, engine = self._decoder.rooms, self._engine
         room = Room(1, 1, rooms.windows[-1], rooms.sources[0])
@@ -111,15 +119,19 @@ class Planning:
         model, padding = bucket_graph(source, box_of(room), self._target, self._options.skip_passes)
         with on_onnxruntime(model, padding, engine.signature, engine.profiles) as with_fill:
             outputs = with_fill(NAN)(list(map(arrays.to_numpy, inputs)))
-        yield judge("padding", case, outputs, tolerance).check
+        return [_judged("padding", case, outputs, tolerance)]
 
     def _case(self, room: Room) -> tuple[list[Tensor], Case]:
         arguments = self._steps(*room)
         with borrowed(self._steps.step):
             expected = self._steps.step(*arguments)
         case = Case(room.sizes, [], {name: arrays.to_numpy(t) for name, t in expected.items()})
-        set_typical_magnitudes([case])
         return [t for part in arguments for t in (part if isinstance(part, list) else [part])], case
+
+
+def _judged(stage: str, case: Case, outputs: list[np.ndarray], tolerance: Tolerance) -> Check:
+    set_typical_magnitudes([case])
+    return judge(stage, case, outputs, tolerance).check
 
 
 def _failure(check: Check) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 from dataclasses import asdict
@@ -77,6 +78,8 @@ def main() -> None:
             outcome = {"problem": summary(error)}
         (folder / f"{index}.draft").write_text(json.dumps(outcome))
         (folder / f"{index}.draft").rename(folder / f"{index}.json")
+        # Compiling leaves hundreds of megabytes of free heap in each builder.
+        ctypes.CDLL(None).malloc_trim(0)
     os._exit(0)
 
 

@@ -3,23 +3,21 @@
 It copies such an input on every call if its width is not aligned, as a vocabulary's seldom is, or
 if the product has a single row. For GPT-2's head that is 77 MB, and for one token every weight.
 
-A decoder's step also takes its smaller weights in a few parts of their depth, as one batched
+A decoder's step also takes its weights in a few parts of their depth, as one batched
 product. That occupies more of the GPU, and the next kernel adds the parts at no cost.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from bridge.runtime.bucket_files import StoredWeight
 from graph_fixes import Model, Target, query
 from graph_fixes.passes.speed.wide_sums import WIDE_SUM
-from graph_fixes.products import PRODUCTS, scaled, with_bias
+from graph_fixes.products import PRODUCTS, scaled, sum_of_parts, with_bias
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # Elements. A smaller weight is copied as quickly as the kernels added here are launched.
@@ -72,14 +70,12 @@ def _product(rows: gs.Tensor, weight: gs.Tensor, edit: Rewriter) -> gs.Tensor:
 def _in_parts(rows: gs.Tensor, weight: gs.Tensor, edit: Rewriter) -> gs.Tensor:
     parts, depth, width = weight.shape
     stacked = edit.transpose(edit.reshape(rows, -1, parts, depth), [1, 0, 2])
-    products = _product(stacked, weight, edit)
-    terms = (edit.cast(edit.slice(products, 0, n, n + 1), np.float32) for n in range(parts))
-    total = functools.reduce(functools.partial(edit.op, "Add"), terms)
+    total = sum_of_parts(_product(stacked, weight, edit), edit)
     return edit.reshape(edit.cast(total, rows.dtype), *rows.shape[:-1], width)
 
 
 def _parts(weight: gs.Tensor) -> int:
-    """Timed on an H200 for the weights of T5-base."""
+    """Timed on an H200 for the weights of T5-base, and of a Llama of width 2048."""
     depth, width = weight.shape
     is_step = all(_narrow_rows(node) and _is_step(node.inputs[0]) for node in _products_of(weight))
     parts = _MOST_PARTS if depth >= width else 2
