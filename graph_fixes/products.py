@@ -13,6 +13,9 @@ from graph_fixes.build import Builder
 
 PRODUCTS = ("MatMul", "Gemm")
 BILINEAR = (*PRODUCTS, "Conv", "ConvTranspose", "Einsum")
+# The orders that move an image's channels there.
+CHANNELS_LAST, CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+AS_PRODUCT = "as_product"
 
 
 def has_dynamic_rows(node: gs.Node) -> bool:
@@ -55,6 +58,11 @@ def with_bias(result: gs.Tensor, node: gs.Node, edit: Builder) -> gs.Tensor:
     if (bias := query.operand(node, 2)) is None:
         return result
     return edit.op("Add", result, scaled(bias, node.attrs.get("beta", 1.0), edit))
+
+
+def as_image(pixels: gs.Tensor, edit: Builder) -> gs.Tensor:
+    """The result of a convolution that is spelled as a product, from its channels last."""
+    return edit.tagged(edit.transpose(pixels, CHANNELS_FIRST), AS_PRODUCT)
 
 
 def sum_of_parts(products: gs.Tensor, edit: Builder) -> gs.Tensor:

@@ -46,6 +46,7 @@ def build(request: dict[str, Any], *, releases_weights: bool = True) -> tuple[st
             {"node": "", "text": f"The value of input {name} {why}."} for name in steering
         ]
     library.take_channels_last(network, request.get("channels_last", ()))
+    library.take_keys_as_they_are(network, request.get("unscaled_keys", ()))
     config = library.create_config(builder, request["target_gpu"], tf32=request["tf32"])
     if request.get("one_stream"):
         # A CUDA graph with branches takes a third longer over a chain of small kernels.

@@ -39,7 +39,9 @@ class RoomBuilds(contextlib.ExitStack):
         target = target_for(profiles, options)
         if options.buckets is False or not target.quirks.compiles_on_load:
             return False
-        boxes = list(map(box_of, Rooms.of(shapes.overall_ranges(profiles)).all()))
+        # The last are built first, and a step's plan takes twice as long as a prompt's.
+        rooms = sorted(Rooms.of(shapes.overall_ranges(profiles)).all(), key=lambda r: r.seq == 1)
+        boxes = list(map(box_of, rooms))
         if choice.affordable(graph_fixes.load(graph, trust_shapes=True)) < len(boxes):
             self._notes = [f"{WITHOUT}each would hold a copy of the weights."]
             return False

@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
 
 from bridge.errors import UsageError, summary
@@ -115,6 +115,15 @@ class Library:
             if tensor.name in names:
                 layout = formats.HWC if tensor.dtype == self.api.float32 else formats.HWC8
                 tensor.allowed_formats = 1 << int(layout)
+
+    def take_keys_as_they_are(self, network: Any, names: Collection[str]) -> None:
+        """The parser multiplies attention's keys even by a scale of 1, and so copies a cache."""
+        kinds, keys = self.api.LayerType, {}
+        for layer in network if names else ():
+            if layer.type == kinds.ELEMENTWISE and layer.get_input(0).name in names:
+                keys[layer.get_output(0).name] = layer.get_input(0)
+            elif layer.type == kinds.ATTENTION_INPUT and layer.get_input(1).name in keys:
+                layer.set_input(1, keys[layer.get_input(1).name])
 
     def create_config(self, builder: Any, target_gpu: str | None, *, tf32: bool = True) -> Any:
         config = builder.create_builder_config()

@@ -41,7 +41,7 @@ _COLUMNS = {
     "host": "{:.1f} GB",
 }
 _CACHES = ("ONNX_BRIDGE_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-_SAMPLE_SECONDS = 0.25
+_SAMPLE_SECONDS = 0.1
 
 
 def measure(name: str, contender: str, batches: Sequence[int], own: Path) -> Iterator[Any]:

@@ -11,31 +11,36 @@ import math
 import onnx_graphsurgeon as gs
 
 from graph_fixes import Model, Target
-from graph_fixes.passes.speed.one_query import Joined, joined
+from graph_fixes.passes.speed.one_query import Joined, is_plain, joined
+from graph_fixes.products import scaled
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # Elements. A smaller window is copied as quickly as the kernel that writes into it is launched.
 _LARGE = 2**19
 
 
-def write_in_place(model: Model, target: Target) -> None:
-    """Each cache that is written becomes an output too, as TensorRT requires."""
+def write_in_place(model: Model, target: Target) -> list[str]:
+    """Each cache that is written becomes an output too. Returns those of keys, whose scale is 1."""
     start = next((tensor for tensor in model.graph.inputs if tensor.name == "start"), None)
     if start is None or not target.quirks.writes_in_place:
-        return
+        return []
+    unscaled: list[str] = []
 
     @rule("Attention")
     def scatter(node: gs.Node, edit: Rewriter) -> Replacement:
-        parts = [part for part in map(joined, node.inputs[1:3]) if part and _suits(part)]
-        if len(parts) != 2:
+        found = map(joined, node.inputs[1:3]) if is_plain(node) else ()
+        if len(parts := [part for part in found if part and _suits(part)]) != 2:
             return None
         if "places" not in edit.memory:
             edit.memory["places"] = edit.op("Expand", start, [parts[0].cache.shape[0]])
-        caches = (_written(part, edit.memory["places"], edit) for part in parts)
-        return edit.copy(node, [node.inputs[0], *caches, *node.inputs[3:]])
+        keys, values = (_written(part, edit.memory["places"], edit) for part in parts)
+        unscaled.append(keys.name)
+        q = scaled(node.inputs[0], node.attrs.get("scale", node.inputs[0].shape[3] ** -0.5), edit)
+        return edit.op("Attention", q, keys, values, *node.inputs[3:], scale=1.0)
 
     scatter.run(model, target)
     model.remove_dead_nodes()
+    return unscaled
 
 
 def _suits(part: Joined) -> bool:

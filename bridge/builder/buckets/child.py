@@ -28,15 +28,14 @@ def _build(source: Model, box: dict[str, Any], plan: Path, request: dict[str, An
     target = Target(quirks=library.quirks, plugins=library.plugin_operators())
     box = {name: tuple(span) for name, span in box.items()}
     model, padding = bucket_graph(source, box, target, request["skip_passes"])
-    write_in_place(model, target)
+    unscaled = write_in_place(model, target)
     weights = weights_as_inputs(model, stored)
     # Beside the graph, because the parser looks for the weights there.
     copy = stored.with_name(f"{request['prefix']}{plan.stem}.onnx")
     write_parser_copy(model, copy, stored)
     own = {"graph": str(copy), "plan": str(plan), "channels_last": weights.channels_last}
-    _, problems = build(
-        {**request, **own, "profiles": [], "one_stream": True}, releases_weights=False
-    )
+    fixed = {"profiles": [], "one_stream": True, "unscaled_keys": unscaled}
+    _, problems = build({**request, **own, **fixed}, releases_weights=False)
     if problems:
         raise BuildError(problems[0]["text"])
     if cuda.device_count() and library.quirks.compiles_on_load:

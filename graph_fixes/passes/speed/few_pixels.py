@@ -18,7 +18,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.products import is_plain_convolution, sum_of_parts
+from graph_fixes.products import CHANNELS_LAST, as_image, is_plain_convolution, sum_of_parts
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # On an H200 it takes a quarter of the time at 128 pixels, and as long at 512.
@@ -40,7 +40,9 @@ def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
     if not 0 < (pixels := batch * math.prod(sides)) <= _MOST_PIXELS:
         return None
     pads, strides = node.attrs.get("pads", [0] * 4), node.attrs.get("strides", [1, 1])
-    padded = edit.op("Pad", edit.transpose(image, [0, 2, 3, 1]), [0, *pads[:2], 0, 0, *pads[2:], 0])
+    padded = edit.op(
+        "Pad", edit.transpose(image, CHANNELS_LAST), [0, *pads[:2], 0, 0, *pads[2:], 0]
+    )
     reach = (np.array(sides) - 1) * strides + 1
     taps = [
         edit.op("Slice", padded, tap, reach + tap, [1, 2], strides)
@@ -51,4 +53,4 @@ def few_pixels(node: gs.Node, edit: Rewriter) -> Replacement:
     result = edit.cast(sum_of_parts(edit.op("MatMul", rows, matrices), edit), np.float16)
     if (bias := query.operand(node, 2)) is not None:
         result = edit.op("Add", result, bias)
-    return edit.transpose(edit.reshape(result, batch, *sides, filters), [0, 3, 1, 2])
+    return as_image(edit.reshape(result, batch, *sides, filters), edit)

@@ -39,11 +39,8 @@ class Joined(NamedTuple):
 
 @rule("Attention")
 def one_query(node: gs.Node, edit: Rewriter) -> Replacement:
-    q, mask, tensors = node.inputs[0], query.operand(node, 3), query.operands(node)
-    if not all(query.rank(t) == 4 and query.is_static(t.shape) for t in tensors):
-        return None
-    is_plain = node.attrs.keys() <= {"scale", "is_causal"} and not node.attrs.get("is_causal")
-    if not is_plain or len(node.inputs) > 4 or q.shape[2] != 1 or q.dtype not in query.HALF_TYPES:
+    q, mask = node.inputs[0], query.operand(node, 3)
+    if not is_plain(node):
         return None
     keys, values = joined(node.inputs[1]), joined(node.inputs[2])
     if keys is None or values is None:
@@ -63,6 +60,16 @@ def one_query(node: gs.Node, edit: Rewriter) -> Replacement:
         scores = edit.op("Add", scores, edit.cast(mask, np.float32))
     result = _weighted(edit.op("Softmax", scores, axis=-1), rows, values, edit)
     return edit.reshape(edit.cast(result, q.dtype), batch, heads, 1, -1)
+
+
+def is_plain(node: gs.Node) -> bool:
+    """Whether it attends with one query in half precision, at fixed shapes, with a mask at most."""
+    q, tensors = node.inputs[0], query.operands(node)
+    if not all(query.rank(t) == 4 and query.is_static(t.shape) for t in tensors):
+        return False
+    has_options = node.attrs.keys() - {"scale", "is_causal"} or node.attrs.get("is_causal")
+    is_one = q.shape[2] == 1 and q.dtype in query.HALF_TYPES
+    return is_one and not has_options and len(node.inputs) <= 4
 
 
 def joined(tensor: gs.Tensor) -> Joined | None:

@@ -1,12 +1,13 @@
-"""Spells a float16 convolution of one tap as a matrix product, where its pixels become tokens.
+"""Spells a float16 convolution of one tap as a matrix product, where its pixels are tokens.
 
     tokens = self.proj_in(x).permute(0, 2, 3, 1).flatten(1, 2)      # as in a diffusion model
+    y = self.proj_out(tokens.unflatten(1, sides).permute(0, 3, 1, 2))
 
-    before: Conv, Transpose
-    after:  Transpose, MatMul
+    before: Conv, Transpose; or Transpose, Conv
+    after:  MatMul, with the channels last
 
-TensorRT-RTX otherwise keeps the tokens with their channels first, and each norm after it reads
-across them. A bucket goes without: it would hold the weights itself.
+TensorRT-RTX otherwise keeps the tokens with their channels first, and each norm between the two
+reads across them. A bucket goes without: it would hold the weights itself.
 """
 
 from __future__ import annotations
@@ -15,38 +16,49 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.products import is_plain_convolution
+from graph_fixes.products import CHANNELS_FIRST, CHANNELS_LAST, as_image, is_plain_convolution
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
-_CHANNELS_LAST = [0, 2, 3, 1]
 
-
-@rule("Transpose")
+@rule("Conv", "Transpose")
 def token_convolution(node: gs.Node, edit: Rewriter) -> Replacement:
-    conv, shape = query.producer(node.inputs[0], "Conv"), node.outputs[0].shape
-    if not (edit.target.quirks.fuses_plain_forms and edit.target.pinned_shapes and conv):
+    if not (edit.target.quirks.fuses_plain_forms and edit.target.pinned_shapes):
         return None
-    weight, is_alone = query.constant(conv.inputs[1]), len(conv.outputs[0].outputs) == 1
-    if node.attrs.get("perm") != _CHANNELS_LAST or not is_alone or not query.is_static(shape):
+    before = query.producer(node.inputs[0], "Conv", "Transpose")
+    if before is None or len(before.outputs[0].outputs) != 1:
         return None
-    if weight is None or weight.dtype != np.float16 or not _takes_each_pixel_alone(conv):
-        return None
-    if 0 in shape or not any(map(_leads_to_a_norm, node.outputs[0].outputs)):
-        return None
-    pixels = edit.transpose(conv.inputs[0], _CHANNELS_LAST)
-    tokens = edit.op(
-        "MatMul", edit.reshape(pixels, shape[0], -1, weight.shape[1]), weight[..., 0, 0].T
-    )
+    if _mixes_channels(before) and node.attrs.get("perm") == CHANNELS_LAST and _is_normed(node):
+        return _product(before, edit.transpose(before.inputs[0], CHANNELS_LAST), edit)
+    is_of_tokens = before.attrs.get("perm") == CHANNELS_FIRST and _were_tokens(before.inputs[0])
+    if is_of_tokens and _mixes_channels(node):
+        return as_image(_product(node, before.inputs[0], edit), edit)
+    return None
+
+
+def _product(conv: gs.Node, pixels: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    (batch, filters, *sides), matrix = conv.outputs[0].shape, conv.inputs[1].values[..., 0, 0].T
+    tokens = edit.op("MatMul", edit.reshape(pixels, batch, -1, len(matrix)), matrix)
     if (bias := query.operand(conv, 2)) is not None:
         tokens = edit.op("Add", tokens, bias)
-    return edit.reshape(tokens, *shape)
+    return edit.reshape(tokens, batch, *sides, filters)
 
 
-def _takes_each_pixel_alone(conv: gs.Node) -> bool:
-    is_dense = not any(conv.attrs.get("pads", ())) and set(conv.attrs.get("strides", [1])) == {1}
-    return is_dense and is_plain_convolution(conv) and tuple(conv.inputs[1].shape[2:]) == (1, 1)
+def _mixes_channels(node: gs.Node) -> bool:
+    """Whether it is a float16 convolution of fixed shapes that takes each pixel alone."""
+    weight, shape = query.constant(query.operand(node, 1)), node.outputs[0].shape
+    if node.op != "Conv" or weight is None or not query.is_static(shape) or 0 in shape:
+        return False
+    is_dense = not any(node.attrs.get("pads", ())) and set(node.attrs.get("strides", [1])) == {1}
+    is_one_tap = weight.shape[2:] == (1, 1) and is_plain_convolution(node)
+    return is_dense and is_one_tap and weight.dtype == np.float16
 
 
-def _leads_to_a_norm(node: gs.Node) -> bool:
-    readers = node.outputs[0].outputs if node.op == "Reshape" else [node]
-    return any(reader.op == "LayerNormalization" for reader in readers)
+def _is_normed(node: gs.Node) -> bool:
+    readers = node.outputs[0].outputs
+    further = (own for each in readers if each.op == "Reshape" for own in each.outputs[0].outputs)
+    return any(reader.op == "LayerNormalization" for reader in (*readers, *further))
+
+
+def _were_tokens(pixels: gs.Tensor) -> bool:
+    reshape = query.producer(pixels, "Reshape")
+    return reshape is not None and query.rank(reshape.inputs[0]) == 3

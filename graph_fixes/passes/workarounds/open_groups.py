@@ -15,6 +15,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
+from graph_fixes.products import AS_PRODUCT
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
 
@@ -25,7 +26,7 @@ _KEEP_LAYOUT = query.ELEMENTWISE | {"AveragePool", "Concat", "MaxPool", "Pad", "
 def open_groups(node: gs.Node, edit: Rewriter) -> Replacement:
     # It has the tensors that lie as a convolution writes them.
     is_last = any(tensor.name in edit.memory for tensor in node.inputs)
-    if node.op in ("Conv", "ConvTranspose") or (is_last and node.op in _KEEP_LAYOUT):
+    if _writes_channels_last(node) or (is_last and node.op in _KEEP_LAYOUT):
         edit.memory[node.outputs[0].name] = True
     if node.op != "InstanceNormalization" or query.rank(node.inputs[0]) != 3:
         return None
@@ -38,6 +39,12 @@ def open_groups(node: gs.Node, edit: Rewriter) -> Replacement:
     spread = edit.op("Sqrt", edit.op("Add", variance, node.attrs.get("epsilon", 1e-5)))
     scaled = edit.op("Mul", edit.op("Div", centred, spread), edit.unsqueeze(scale, 1))
     return edit.cast(edit.op("Add", scaled, edit.unsqueeze(bias, 1)), node.inputs[0].dtype)
+
+
+def _writes_channels_last(node: gs.Node) -> bool:
+    """A convolution does, also where a pass has spelled it as a product."""
+    is_spelled = node.op == "Transpose" and query.has_tag(node.outputs[0], AS_PRODUCT)
+    return is_spelled or node.op in ("Conv", "ConvTranspose")
 
 
 def _mean(groups: gs.Tensor, edit: Rewriter) -> gs.Tensor:

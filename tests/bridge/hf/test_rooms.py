@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -40,15 +41,26 @@ def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 128}
     config = transformers.LlamaConfig(
-        num_attention_heads=4, initializer_range=0.1, **sizes, **SHARED
+        num_attention_heads=4, initializer_range=0.06, **sizes, **SHARED
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def assert_same_logits(model, lm, inputs):
+    """After each new token, against PyTorch on the whole text."""
+    settings = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 10}
+    result, mask = lm.generate(**inputs, max_new_tokens=10, **settings), inputs["attention_mask"]
+    mask = torch.nn.functional.pad(mask, (0, 10), value=1)
+    expected = model(result.sequences, mask).logits[:, -11:-1]
+    torch.testing.assert_close(torch.stack(result.logits, 1), expected, atol=0.03, rtol=0)
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     model, folder = llama(), tmp_path_factory.mktemp("llama")
-    bridge.hf.export_causal_lm(model, max_batch=4, max_length=256, output_dir=folder)
+    bridge.hf.export_causal_lm(
+        model, max_batch=4, max_length=256, precision="fp16", output_dir=folder
+    )
     return model, folder
 
 
@@ -57,10 +69,13 @@ def test_a_step_writes_its_cache_in_place(stored):
     plans = {Room(**plan.room): folder / plan.file for plan in Manifest.read(folder).buckets.plans}
     writing = [room for room, path in plans.items() if b"past_3.written" in path.read_bytes()]
     assert writing == [Room(4, 1, 256)] * trt.library(trt.choose()).quirks.writes_in_place
+    # A plan lists its kernels with their arguments. This one reads no copy of the keys.
+    reading = rb'name=_gemv_mha[^\n]*"past_2.written'
+    assert all(re.search(reading, plans[room].read_bytes()) for room in writing)
     lm = bridge.hf.load_causal_lm(folder, BACKEND)
     assert len(plans) == len(lm._decoder.rooms.all())
     for lengths in [(9, 1, 4, 30), (2, 2)]:
-        assert_same_tokens(model, lm, prompts(*lengths), max_new_tokens=12)
+        assert_same_logits(model, lm, prompts(*lengths))
 
 
 def test_no_plan_holds_the_weights_and_a_rebuild_keeps_it_so(stored, tmp_path):
@@ -72,7 +87,7 @@ def test_no_plan_holds_the_weights_and_a_rebuild_keeps_it_so(stored, tmp_path):
         assert len(manifest.plans[0].weights) >= 8
         assert manifest.plans[0].weights.items() <= manifest.buckets.weights.items()
     lm = bridge.hf.load_causal_lm(tmp_path, BACKEND)
-    assert_same_tokens(model, lm, prompts(5), max_new_tokens=6)
+    assert_same_logits(model, lm, prompts(5))
 
 
 @pytest.mark.gpu
@@ -81,7 +96,7 @@ def test_the_plan_of_the_whole_range_runs_after_its_bundle_is_gone(stored, tmp_p
     lm = bridge.hf.load_causal_lm(shutil.copytree(folder, tmp_path / "copy"))
     shutil.rmtree(tmp_path / "copy")
     lm._decoder.calls.clear()
-    assert_same_tokens(model, lm, prompts(9, 4), max_new_tokens=6)
+    assert_same_logits(model, lm, prompts(9, 4))
 
 
 @pytest.mark.gpu

@@ -45,3 +45,19 @@ def test_others_are_left_alone(settings):
 
 def test_a_bucket_keeps_its_shared_weight():
     assert "Conv" in ops(rewritten(token_convolution, tokens()))
+
+
+def test_tokens_that_become_an_image_are_multiplied_first():
+    text = """g (float16[2, 30, 16] x) => (float16[2, 8, 5, 6] y) {
+        pixels = Reshape(x, sides)
+        image = Transpose<perm = [0, 3, 1, 2]>(pixels)
+        y = Conv(image, w)
+    }"""
+    model = parse(text, sides=np.int64([2, 5, 6, 16]), w=normal(8, 16, 1, 1).astype(np.float16))
+    result, feed = (
+        rewritten(token_convolution, model, PINNED),
+        {"x": normal(2, 30, 16).astype("f2")},
+    )
+
+    assert "Conv" not in ops(result)
+    np.testing.assert_allclose(*run(result, feed), *run(model, feed), atol=2e-2, strict=True)
