@@ -16,7 +16,6 @@ from bridge.acceleration.identity import digest
 from bridge.acceleration.swap import Swap
 from bridge.acceleration.variant import Variant, first_answer
 from bridge.runtime import arrays
-from bridge.verify.metrics import TOLERANCES
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -58,8 +57,7 @@ class _Tape(patches.Patch):
         key = _key(variant, args, kwargs)
         result = self._in_pytorch(args, kwargs, has_engines_form=True)
         self.answers[key] = expected = _copies(variant.leaves(result))
-        tolerance = TOLERANCES[variant.engine.report.precision]
-        if results.difference(results.frozen(outputs), results.frozen(expected), tolerance):
+        if results.difference(results.frozen(outputs), results.frozen(expected), variant.tolerance):
             self.has_differed = True
         return result
 

@@ -32,7 +32,6 @@ from bridge.report import PASSED
 from bridge.runtime import Engine, arrays
 from bridge.torch_backend.settings import Settings
 from bridge.verify.cases import Case, judge, set_typical_magnitudes
-from bridge.verify.metrics import TOLERANCES
 from bridge.verify.ties import NearTies
 
 
@@ -94,7 +93,7 @@ class ForwardJob:
         """On the application's own inputs, as the application passes them."""
         engine = variant.engine
         folder = Path(engine.path or "")
-        tolerance = bundle.Manifest.read(folder).tolerance or TOLERANCES[engine.report.precision]
+        tolerance = variant.tolerance
         cases, results = [], []
         for call in calls:
             inputs = variant.inputs(call.args, call.kwargs)

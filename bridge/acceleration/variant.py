@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from bridge import nesting, shapes
+from bridge import bundle, nesting, shapes
 from bridge.acceleration.axes import BATCH
 from bridge.acceleration.numbers import Number
 from bridge.acceleration.rehearsal import Rehearsal
 from bridge.acceleration.rows import take
 from bridge.errors import CallError, RunError
+from bridge.options import Tolerance
 from bridge.runtime import Engine
+from bridge.verify.metrics import TOLERANCES
 
 
 class OutOfRange(CallError):
@@ -104,6 +108,12 @@ class Variant:
         found: list[Any] = []
         self._signature.result.collect(result, "Its result", found)
         return found
+
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        """What its engine was held to."""
+        stored = bundle.Manifest.read(Path(self.engine.path or "")).tolerance
+        return stored or TOLERANCES[self.engine.report.precision]
 
     def describe(self) -> str:
         ranges = "; ".join(map(str, self.engine.profiles))

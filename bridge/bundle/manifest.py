@@ -73,8 +73,9 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         profiles = [dict(profile.ranges) for profile in self.profiles]
-        data: dict[str, Any] = {"format_version": 2, **asdict(self), "profiles": profiles}
-        # All that version 2 has added, so that older releases still read most bundles.
+        data: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        data["profiles"] = profiles
+        # That is all that version 2 adds, so older releases can read any other bundle.
         if not any(plan.weights for plan in self.plans):
             data["format_version"] = 1
             for plan in data["plans"]:

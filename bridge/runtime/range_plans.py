@@ -12,7 +12,8 @@ class RangePlans:
     """They go to the GPU at their first use, which never comes where buckets serve every call."""
 
     def __init__(self, stored: Sequence[PlanBytes], load: Callable[[PlanBytes], Plan]) -> None:
-        self._stored, self._load = list(stored), load
+        # `load` may hold weights on the GPU, and goes with the last of these.
+        self._stored = [(each, load) for each in stored]
         self._lock = threading.Lock()
         # Engine profile -> the plan that holds it, and its index there.
         self.loaded: dict[int, tuple[Plan, int]] = {}
@@ -20,7 +21,9 @@ class RangePlans:
     def homes(self) -> dict[int, tuple[Plan, int]]:
         with self._lock:
             while self._stored:
-                plan, profiles = self._load(self._stored[-1]), self._stored.pop().entry.profiles
+                stored, load = self._stored[-1]
+                plan, profiles = load(stored), stored.entry.profiles
+                self._stored.pop()
                 self.loaded.update({index: (plan, own) for own, index in enumerate(profiles)})
         return self.loaded
 
@@ -31,5 +34,3 @@ class RangePlans:
         with self._lock:
             self._stored.clear()
             self.loaded.clear()
-            # It holds the weights that the plans take as inputs.
-            vars(self).pop("_load", None)

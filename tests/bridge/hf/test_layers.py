@@ -61,6 +61,7 @@ def test_a_layer_that_reads_its_number_stands_for_no_other(copied):
     assert not copied
 
 
+@pytest.mark.slow
 def test_an_encoder_and_its_cross_attention_repeat_too(copied):
     torch.manual_seed(0)
     sizes = LAYERS | {"encoder_layers": 4, "decoder_layers": 4, "max_position_embeddings": 24}
