@@ -163,6 +163,18 @@ def attention_beside_loop():
     return plan_bytes(parse(text, 23, w=normal(1, 32, 8).astype("f2")), n=(1, 8, 64)) is None
 
 
+def late_resize():
+    text = """g (float[n, 2, 8] x) => (float[2, 8, ?] y) {
+        steps = LSTM<hidden_size = 8>(x, w, w)
+        rows = Squeeze(steps, one)
+        last = Transpose<perm = [1, 2, 0]>(rows)
+        y = Resize<mode = "nearest", nearest_mode = "floor",
+                   coordinate_transformation_mode = "asymmetric">(last, , scales)
+    }"""
+    model = parse(text, w=normal(1, 32, 8), one=np.int64([1]), scales=np.float32([1, 1, 2]))
+    return plan_bytes(model, n=(1, 8, 64)) is None
+
+
 def lone_query():
     text = """g (float16[1, 4, 1, 64] q, float16[1, 4, 600, 64] k, bool[1, 1, 1, 600] mask)
               => (float16[1, 4, 1, 64] y) { y = Attention(q, k, k, mask) }"""

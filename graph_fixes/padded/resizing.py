@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query, resize_places
@@ -75,12 +74,8 @@ def _blended(value: Padded, axis: int, new: Length, coordinates: str, pad: Padde
     top, whole = resize_places.places(
         pad.arange(new.room), coordinates, over, under, over, under, pad
     )
-    top = pad.op("Max", top, 0)
-    before = pad.op("Div", top, whole)
-    rest = pad.op("Sub", top, pad.op("Mul", before, whole))
-    share = pad.op("Div", pad.cast(rest, np.float32), pad.cast(whole, np.float32))
     terms = []
-    for places, weights in ((before, pad.op("Sub", 1, share)), (pad.op("Add", before, 1), share)):
+    for places, weights in resize_places.neighbours(top, whole, pad):
         taken = pad.take(value, axis, places, new)
         weights = pad.unsqueeze(weights, *range(1, value.rank - axis))
         terms.append(pad.op("Mul", taken.tensor, pad.cast(weights, value.tensor.dtype)))

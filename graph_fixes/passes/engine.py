@@ -28,6 +28,7 @@ from graph_fixes.passes.workarounds.distinct_rows import distinct_rows
 from graph_fixes.passes.workarounds.distinct_widths import distinct_widths
 from graph_fixes.passes.workarounds.early_reads import early_reads
 from graph_fixes.passes.workarounds.gated_bias import gated_bias
+from graph_fixes.passes.workarounds.late_resize import late_resize
 from graph_fixes.passes.workarounds.lost_slice import lost_slice
 from graph_fixes.passes.workarounds.nested_sums import nested_sums
 from graph_fixes.passes.workarounds.open_groups import open_groups
@@ -56,6 +57,7 @@ AFTER_PADDING = (
 )
 ENGINE_PASSES = (
     exact_remainder,
+    late_resize,
     recurrent_loop,
     few_pixels,
     token_convolution,
