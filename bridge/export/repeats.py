@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bridge.errors import ExportError
-from bridge.export.flow.fold import DOMAIN
+from bridge.export.flow.fold import DOMAIN, depending_on, needed_for
 from graph_fixes import Model, formulas, query
 
 _AGAIN = "Again"
@@ -43,11 +43,12 @@ class TracedCall:
 
 def copy_repeats(model: Model) -> None:
     """Raises if a traced call did anything that its copies would not."""
-    markers = list(filter(_is_marker, model.graph.nodes))
-    bodies = {node.name: _body(node, model) for node in markers}
+    # All copies of one traced call have the same body.
+    markers = {node.attrs["first"]: node for node in model.graph.nodes if _is_marker(node)}
+    bodies = {first: _body(marker, model) for first, marker in markers.items()}
     nodes: list[gs.Node] = []
     for node in model.graph.nodes:
-        nodes += _copied(node, bodies[node.name], model) if _is_marker(node) else [node]
+        nodes += _copied(node, bodies[node.attrs["first"]], model) if _is_marker(node) else [node]
     model.graph.nodes = nodes
 
 
@@ -63,24 +64,17 @@ def _parts(marker: gs.Node) -> tuple[list[gs.Tensor], ...]:
 def _body(marker: gs.Node, model: Model) -> list[gs.Node]:
     """The nodes between the operands and the results of the traced call."""
     operands, results, _ = _parts(marker)
-    inside, varying = {tensor.name for tensor in operands}, []
-    for node in model.graph.nodes:
-        is_reading = node.op not in query.READS_NO_VALUES and not _is_marker(node)
-        if is_reading and any(t.name in inside for t in (*node.inputs, *query.captured(node))):
-            inside.update(tensor.name for tensor in node.outputs if not tensor.is_empty())
-            varying.append(node)
-    needed, body = {tensor.name for tensor in results}, []
-    for node in reversed(varying):
-        if any(tensor.name in needed for tensor in node.outputs):
-            needed.update(tensor.name for tensor in node.inputs)
-            body.append(node)
+    readers = (node for node in model.graph.nodes if node.op not in query.READS_NO_VALUES)
+    inside, varying = depending_on(operands, (node for node in readers if not _is_marker(node)))
+    needed = needed_for(results, varying)
+    body = [node for node in varying.values() if any(t.name in needed for t in node.outputs)]
     own, private = {node.name for node in body}, (needed & inside) - {t.name for t in results}
-    others = (node for node in varying if node.name not in own)
+    others = (node for node in varying.values() if node.name not in own)
     is_leaking = any(tensor.name in private for node in others for tensor in node.inputs)
     sizes = _size_names(model.graph.inputs)
     if is_leaking or not all(_can_copy(node, sizes) for node in body):
         raise ExportError(f"The nodes of {marker.attrs['first']} do not stand for other layers.")
-    return body[::-1]
+    return body
 
 
 def _can_copy(node: gs.Node, sizes: set[str]) -> bool:

@@ -60,8 +60,8 @@ class Planning:
         except (BundleError, RunError, NotPaddedError, graph_fixes.PassError) as error:
             return self._without_plans(manifest, summary(error))
         failed = [check for check in checks if check.status == FAILED]
-        # With no GPU, one graph was checked for them all.
-        if failed and (len(failed) == len(checks) or not self._decoder.calls):
+        # With no GPU there is one check, of one graph for them all.
+        if failed and len(failed) == len(checks):
             return self._without_plans(manifest, _failure(failed[0]))
         for check in failed:
             buckets = self._without_room(buckets, Room(**check.sizes))

@@ -35,16 +35,11 @@ def _fold(end: gs.Node, model: Model) -> None:
     while begin.op != BEGIN:
         begin = begin.inputs[0].inputs[0]
     nodes = model.graph.nodes
-    inside = {tensor.name for tensor in begin.outputs}
-    varying: dict[str, gs.Node] = {}
-    for node in nodes:
-        if node is not end and any(tensor.name in inside for tensor in _read(node)):
-            inside.update(tensor.name for tensor in node.outputs if not tensor.is_empty())
-            varying[node.name] = node
+    inside, varying = depending_on(begin.outputs, (node for node in nodes if node is not end))
     used = {t.name for t in model.graph.outputs} | {t.name for n in nodes for t in _read(n)}
     kept = {i for i, tensor in enumerate(end.outputs) if i and tensor.name in used}
     while True:
-        needed = _needed((end.inputs[i] for i in kept), varying)
+        needed = needed_for((end.inputs[i] for i in kept), varying)
         if not (more := {i for i, t in enumerate(begin.outputs) if i and t.name in needed} - kept):
             break
         kept |= more
@@ -84,7 +79,19 @@ def _read(node: gs.Node) -> list[gs.Tensor]:
     return [*query.operands(node), *query.captured(node)]
 
 
-def _needed(results: Iterable[gs.Tensor], among: dict[str, gs.Node]) -> set[str]:
+def depending_on(
+    tensors: Iterable[gs.Tensor], nodes: Iterable[gs.Node]
+) -> tuple[set[str], dict[str, gs.Node]]:
+    """The names of `tensors` and of all that `nodes` make of them, and the nodes that do so."""
+    inside, varying = {tensor.name for tensor in tensors}, {}
+    for node in nodes:
+        if any(tensor.name in inside for tensor in _read(node)):
+            inside.update(tensor.name for tensor in node.outputs if not tensor.is_empty())
+            varying[node.name] = node
+    return inside, varying
+
+
+def needed_for(results: Iterable[gs.Tensor], among: dict[str, gs.Node]) -> set[str]:
     needed = {tensor.name for tensor in results}
     for node in reversed(among.values()):
         if any(tensor.name in needed for tensor in node.outputs):
