@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +58,9 @@ class ProfileError(UsageError):
 
 class ExportError(BridgeError):
     """The model could not be turned into an ONNX graph."""
+
+    # Where just one side of a branch on sizes is refused: ranges that stay off that side.
+    other_sizes: Mapping[str, tuple[int, int, int]] | None = None
 
 
 class FixError(BridgeError):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,14 @@ import graph_fixes
 from bridge import bundle, pipeline
 from bridge.acceleration import example, numbers, ranges, rows
 from bridge.acceleration.axes import BATCH, Size, sizes_of
+from bridge.acceleration.narrowing import widest_engine
 from bridge.acceleration.overrides import overridden
 from bridge.acceleration.ranges import Ranges
 from bridge.acceleration.rehearsal import refuse_notes, rehearse
 from bridge.acceleration.trial import Trial
 from bridge.acceleration.variant import Fit, OutOfRange, Variant
 from bridge.acceleration.watch import Call, Form
-from bridge.errors import (
-    BridgeError,
-    BundleError,
-    ExportError,
-    FixError,
-    PrecisionError,
-    VerificationError,
-)
+from bridge.errors import VerificationError
 from bridge.export.call import ExampleCall
 from bridge.report import PASSED
 from bridge.runtime import Engine, arrays
@@ -71,7 +64,8 @@ class ForwardJob:
         refuse_notes(self._site, trial.call, trial.tensors(ranges.elsewhere(sizes, trial)))
         sizes, row_axes = self._with_rows(sizes, trial, budget)
         profiles = overridden(ranges.profiles_for(sizes, trial, budget), self._given)
-        engine = self._widest_engine(trial.call, sizes, profiles, folder)
+        convert = functools.partial(self._converted, trial.call, folder)
+        engine = widest_engine(convert, sizes, profiles, {n for own in self._given for n in own})
         is_split = BATCH in engine.profiles[0].ranges and not _has_sizes_from_data(engine, row_axes)
         tried = example.tried_numbers(self._site, self._example, self._carriers)
         fit = Fit(tried, row_axes if is_split else None, generators)
@@ -140,66 +134,25 @@ class ForwardJob:
                 return sizes, found
         return sizes, None
 
-    def _widest_engine(
-        self,
-        call: ExampleCall,
-        sizes: Sequence[Size],
-        profiles: Sequence[Ranges],
-        folder: Path | None,
+    def _converted(
+        self, call: ExampleCall, folder: Path | None, sizes: list[Size], profiles: list[Ranges]
     ) -> Engine:
-        """The ranges were a guess, and the model may not convert all over them."""
         settings, options = self._settings, self._settings.options
-        if options.backend == "onnxruntime" and options.buckets is None:
-            options = dataclasses.replace(options, buckets=False)
-        failure: BridgeError | None = None
-        for own_profiles in _narrower(sizes, profiles, {n for given in self._given for n in given}):
-            own = [size for size in sizes if size.name in own_profiles[0]]
-            steps = options.buckets
-            if isinstance(steps, Mapping):
-                steps = {name: steps[name] for name in steps if name in own_profiles[0]}
-            try:
-                return pipeline.export_and_build(
-                    self._site.model,
-                    self._example.args,
-                    self._example.kwargs,
-                    dynamic_shapes=example.dynamic_shapes(call, own),
-                    profiles=own_profiles,
-                    precision=settings.precision,
-                    output_dir=folder,
-                    options=dataclasses.replace(options, buckets=steps),
-                )
-            except BundleError:
-                raise
-            except BridgeError as error:
-                failure = error
-                if not _may_be_of_sizes(error, own):
-                    break
-        assert failure is not None
-        raise failure
-
-
-def _narrower(
-    sizes: Sequence[Size], profiles: Sequence[Ranges], given: set[str]
-) -> Iterator[list[Ranges]]:
-    """All sizes; those that were seen to vary, and the batch; those alone, as far as seen."""
-    needed = {size.name for size in sizes if len(size.seen) > 1} | given
-    seen = {s.name: (min(s.seen), s.usual, max(s.seen)) for s in sizes if s.name not in given}
-    steps = [
-        list(profiles),
-        [{n: span for n, span in p.items() if n in needed or n == BATCH} for p in profiles],
-        [{n: span for n, span in p.items() if n in needed or n != BATCH} for p in profiles],
-        [{n: seen.get(n, span) for n, span in p.items() if n in needed} for p in profiles],
-    ]
-    steps = [overridden(step, [{}]) for step in steps]
-    yield from (step for index, step in enumerate(steps) if step not in steps[:index])
-
-
-def _may_be_of_sizes(error: BridgeError, sizes: Sequence[Size]) -> bool:
-    if isinstance(error, PrecisionError) or getattr(error, "stage", "") == "precision":
-        return False
-    words = set(re.findall(r"\w+", " ".join([error.cause, *(p.why for p in error.places)])))
-    is_named = bool(words & {"sizes", "size", *(size.name for size in sizes)})
-    return is_named or not isinstance(error, ExportError | FixError)
+        steps = options.buckets
+        if options.backend == "onnxruntime" and steps is None:
+            steps = False
+        elif isinstance(steps, Mapping):
+            steps = {name: steps[name] for name in steps if name in profiles[0]}
+        return pipeline.export_and_build(
+            self._site.model,
+            self._example.args,
+            self._example.kwargs,
+            dynamic_shapes=example.dynamic_shapes(call, sizes),
+            profiles=profiles,
+            precision=settings.precision,
+            output_dir=folder,
+            options=dataclasses.replace(options, buckets=steps),
+        )
 
 
 def _has_sizes_from_data(engine: Engine, row_axes: Sequence[int | None] | None) -> bool:

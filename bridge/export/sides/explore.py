@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -36,6 +38,17 @@ MOST_TRACES = 32
 _MOST_UNROLLED = 8
 # For eager calls: quick, and enough to tell positions apart.
 _SMALL = 4
+_fewer_traces: ContextVar[int | None] = ContextVar("fewer_traces", default=None)
+
+
+@contextlib.contextmanager
+def giving_up_after(traces: int | None) -> Iterator[None]:
+    """For ranges that are a guess, and not worth MOST_TRACES."""
+    token = _fewer_traces.set(traces)
+    try:
+        yield
+    finally:
+        _fewer_traces.reset(token)
 
 
 @dataclass(eq=False)
@@ -105,7 +118,7 @@ class Explorer:
         self._decompositions = custom.by_overload(request.options.decompositions)
         assertions = self.assertions if request.options.value_checks else None
         self._retracer = Retracer(Aids(assertions, self._decompositions))
-        self._count = 0
+        self._count, self._most = 0, _fewer_traces.get() or MOST_TRACES
         # Paths that make the calls of a known one, and leave something else behind in Python.
         self._unlike_in_python: list[Path] = []
         # Why sizes had to be traced one by one.
@@ -155,8 +168,16 @@ class Explorer:
         return [self.space.find(path.region, near=near) or path.sizes, path.sizes]
 
     def _refuse_unseen(self, paths: Sequence[Path]) -> None:
-        traces = [(self.samples(path), path.trace.sightings) for path in paths]
-        refuse_unseen(self._module, self._call, self._axes, self.space.ranges, traces)
+        model = self._module, self._call, self._axes, self.space.ranges
+        samples = list(map(self.samples, paths))
+        for path, own in zip(paths, samples, strict=True):
+            sides = [other[0] for other in samples if other != own]
+            try:
+                refuse_unseen(*model, path.trace.sightings, own, sides)
+            except ExportError as refusal:
+                if self._is_other_side(path):
+                    self._name_side(refusal, path)
+                raise
 
     def branches_of(self, path: Path) -> list[Condition]:
         """A size of 1 is traced as a plain number, so other traces must tell where it branches."""
@@ -169,9 +190,9 @@ class Explorer:
 
     def _follow(self, sizes: Sizes, fixed: Sequence[str] = ()) -> Path | None:
         """The new path; None if the model raises here, or does what a known path does."""
-        if self._count == MOST_TRACES or self._is_hopeless():
+        if self._count == self._most or self._is_hopeless():
             raise self._first_refusal or ExportError(
-                f"The model's branches on sizes have more than {MOST_TRACES} sides.",
+                f"The model's branches on sizes have more than {self._most} sides.",
                 self._what_works(),
                 places_of(self.latest),
             )
@@ -211,7 +232,7 @@ class Explorer:
         """Two traces each met conditions that combine in far more ways than there are traces."""
         tests = ([condition.formula for condition in path.conditions] for path in self.paths[:2])
         return len(self.paths) == 2 and all(
-            self.space.outcomes(own) > 4 * MOST_TRACES for own in tests
+            self.space.outcomes(own) > 4 * self._most for own in tests
         )
 
     def _examine(self, path: Path) -> None:
@@ -295,11 +316,19 @@ class Explorer:
         )
         if refusal is not error:
             refusal.__cause__ = error
-        if self.paths and path is not self.paths[0] and path.conditions:
-            where = formulas.spelled(self.space.pruned(_all(path.conditions)))
-            advice = f"That is where {where}. {self._what_works(path)}"
-            refusal.advice = f"{refusal.advice} {advice}".strip()
+        if self._is_other_side(path):
+            self._name_side(refusal, path, self._what_works(path))
         return refusal
+
+    def _is_other_side(self, path: Path) -> bool:
+        return bool(self.paths and path is not self.paths[0] and path.conditions)
+
+    def _name_side(self, refusal: BridgeError, path: Path, advice: str = "") -> None:
+        side = _all(path.conditions)
+        where = formulas.spelled(self.space.pruned(side))
+        refusal.advice = f"{refusal.advice} That is where {where}. {advice}".strip()
+        if isinstance(refusal, ExportError):
+            refusal.other_sizes = self.space.around(make("not", side), self.paths[0].sizes).ranges
 
     def _what_works(self, without: Path | None = None) -> str:
         """Ranges around the first trace, within which nothing was refused."""
@@ -344,7 +373,7 @@ class Explorer:
         """With narrower ranges if the model raises at their ends, which spares torch guards."""
         if not self.failures or any(path.model is not None for path in paths):
             return False
-        if self._count + len(paths) > MOST_TRACES // 2:
+        if self._count + len(paths) > self._most // 2:
             return False
         narrowed = Space(self.space.narrowed(any_of(p.region for p in paths)), self.space.ties)
         if all(span[1] == self.space.ranges[name][1] for name, span in narrowed.ranges.items()):

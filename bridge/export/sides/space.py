@@ -104,7 +104,10 @@ class Space:
         return profiles
 
     def advice(self, condition: Tree, sizes: Sizes) -> str:
-        """Names ranges around `sizes`, throughout which the condition holds."""
+        return f"A profile within {self.around(condition, sizes)} avoids this."
+
+    def around(self, condition: Tree, sizes: Sizes) -> Profile:
+        """Ranges around `sizes`, throughout which the condition holds."""
         box = {name: (size, size) for name, size in sizes.items()}
         for name, (low, high) in self.ranges.items():
             others = {other: span for other, span in box.items() if other != name}
@@ -119,8 +122,7 @@ class Space:
 
                 ends.append(way[max(bisect.bisect(way, False, key=is_broken) - 1, 0)])
             box[name] = ends[0], ends[1]
-        ranges = {name: (low, sizes[name], high) for name, (low, high) in box.items()}
-        return f"A profile within {Profile(ranges)} avoids this."
+        return Profile({name: (low, sizes[name], high) for name, (low, high) in box.items()})
 
     def _extent(self, condition: Tree, name: str, inside: int) -> shapes.Range:
         def first(sizes: range, comparison: str) -> int:

@@ -32,29 +32,26 @@ def refuse_unseen(
     call: ExampleCall,
     axes: Axes,
     ranges: Ranges,
-    traces: Sequence[tuple[Sequence[Sizes], Sightings]],
+    seen: Sightings,
+    tries: Sequence[Sizes],
+    sides: Sequence[Sizes],
 ) -> None:
-    """Raises an ExportError if an engine made from `traces` would not do what the model does.
+    """Raises an ExportError if an engine made from a trace would not do what the model does.
 
-    Each trace comes with sizes at which it holds, as `rehearse` takes them.
+    The trace holds at `tries`, as `rehearse` takes them, and the model's other traces at `sides`.
     """
-    for tries, seen in traces:
-        if seen == Sightings():
-            continue
-        rehearsal = rehearse(model, call, axes, tries)
-        if rehearsal is None:
-            continue
-        if seen.swallowed:
-            refuse_swallowed(rehearsal, seen.swallowed)
-        if seen.draws or seen.has_flags:
-            refuse_randomness(rehearsal)
-        # Under a flag, the model may keep state just when it is not traced.
-        if seen.changes or seen.has_flags:
-            sides = [other[0] for other, _ in traces if other != tries][:_MOST_OTHER_SIDES]
-            others = [_further(rehearsal.sizes, ranges), *sides]
-            refuse_state(rehearsal, others, seen.written_buffers)
-        if seen.has_flags:
-            refuse_flagged_code(rehearsal)
+    if seen == Sightings() or (rehearsal := rehearse(model, call, axes, tries)) is None:
+        return
+    if seen.swallowed:
+        refuse_swallowed(rehearsal, seen.swallowed)
+    if seen.draws or seen.has_flags:
+        refuse_randomness(rehearsal)
+    # Under a flag, the model may keep state just when it is not traced.
+    if seen.changes or seen.has_flags:
+        others = [_further(rehearsal.sizes, ranges), *sides[:_MOST_OTHER_SIDES]]
+        refuse_state(rehearsal, others, seen.written_buffers)
+    if seen.has_flags:
+        refuse_flagged_code(rehearsal)
 
 
 def _further(sizes: Sizes, ranges: Ranges) -> Sizes:

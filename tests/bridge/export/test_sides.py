@@ -43,8 +43,9 @@ def right_as_an_engine(model, ranges, *lengths):
 
 
 def refusal(function, ranges=RANGES):
+    model = function if isinstance(function, nn.Module) else Lambda(function)
     with pytest.raises(bridge.ExportError) as caught:
-        export(Lambda(function), Request(inputs(2, 8), None, BATCH_SEQ, ranges))
+        export(model, Request(inputs(2, 8), None, BATCH_SEQ, ranges))
     return str(caught.value)
 
 
@@ -233,6 +234,19 @@ def test_a_side_that_cannot_be_exported_is_refused_with_sizes_that_work():
     message = refusal(lambda x: x if x.shape[1] < 30 or x.sum() > 0 else -x)
     assert "depends on its data" in message
     assert "seq 1 to 29" in message
+
+
+def test_state_that_one_side_keeps_is_refused_with_that_side():
+    class Rescaling(nn.Module):
+        gain = 1.0
+
+        def forward(self, x):
+            if x.shape[1] >= 30:
+                self.gain = 0.5
+            return x * self.gain
+
+    message = refusal(Rescaling())
+    assert "forward changes" in message and "That is where seq >= 30." in message
 
 
 def test_a_side_on_which_the_model_raises_is_a_call_error(tmp_path):
