@@ -36,7 +36,9 @@ def lost_slice(node: gs.Node, edit: Rewriter) -> Replacement:
         return None
     cut = [axis for axis, size in enumerate(part.shape) if size != whole.shape[axis]]
     is_broadcast = all(part.shape[axis] == 1 for axis in cut)
-    if not cut or not _is_at_the_start(node) or not _meets_the_whole(node, is_broadcast):
+    # A broadcast slice from elsewhere has not been seen to be safe.
+    is_suspect = is_broadcast or _is_at_the_start(node)
+    if not cut or not is_suspect or not _meets_the_whole(node, is_broadcast):
         return None
     results = edit.copy(node, node.inputs)
     if is_broadcast:

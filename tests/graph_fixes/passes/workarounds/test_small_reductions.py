@@ -26,6 +26,15 @@ def test_the_result_is_right(step, body, shape):
     assert not (HAS_GPU and is_wrong(model, feed, tolerance=1e-4))
 
 
+def test_a_broadcast_slice_is_kept_apart_wherever_it_starts():
+    body = SHIFTED.replace("zeros, ones", "ones, twos")
+    model = parse(text(body, 4, 8), twos=np.array([2, 2]), **BOUNDS)
+    feed, result = {"x": normal(4, 8)}, rewritten(lost_slice, model)
+    assert ops(result).count("CumSum") == 1
+    np.testing.assert_allclose(run(result, feed), run(model, feed), rtol=1e-5)
+    assert not (HAS_GPU and is_wrong(model, feed, tolerance=1e-4))
+
+
 def left_alone(step, text, **weights):
     return "CumSum" not in ops(rewritten(step, parse(text, **weights)))
 
