@@ -17,12 +17,14 @@ from graph_fixes.rewrite import Replacement, Rewriter, rule
 
 # Elements. A smaller window is copied as quickly as the kernel that writes into it is launched.
 _LARGE = 2**19
+# The inputs and outputs of bridge.hf's step. Another model may read the places that it hides.
+_STEP = {"input_ids", "position_ids", "attention_mask", "start", "last", "logits", "entries"}
 
 
 def write_in_place(model: Model, target: Target) -> list[str]:
     """Each cache that is written becomes an output too. Returns those of keys, whose scale is 1."""
-    start = next((tensor for tensor in model.graph.inputs if tensor.name == "start"), None)
-    if start is None or not target.quirks.writes_in_place:
+    ends = {tensor.name: tensor for tensor in (*model.graph.inputs, *model.graph.outputs)}
+    if not ends.keys() >= _STEP or not target.quirks.writes_in_place:
         return []
     unscaled: list[str] = []
 
@@ -32,7 +34,7 @@ def write_in_place(model: Model, target: Target) -> list[str]:
         if len(parts := [part for part in found if part and _suits(part)]) != 2:
             return None
         if "places" not in edit.memory:
-            edit.memory["places"] = edit.op("Expand", start, [parts[0].cache.shape[0]])
+            edit.memory["places"] = edit.op("Expand", ends["start"], [parts[0].cache.shape[0]])
         keys, values = (_written(part, edit.memory["places"], edit) for part in parts)
         unscaled.append(keys.name)
         q = scaled(node.inputs[0], node.attrs.get("scale", node.inputs[0].shape[3] ** -0.5), edit)
