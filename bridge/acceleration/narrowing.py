@@ -31,8 +31,9 @@ def widest_engine(
         ranges = attempts.pop(0)
         own = [size for size in sizes if size.name in ranges[0]]
         pictures = {size.name for size in own if size.is_spatial}
+        is_guess = bool(pictures) and pictures.isdisjoint(needed)
         try:
-            with giving_up_after(None if pictures & needed or not pictures else _TRACES_OF_A_GUESS):
+            with giving_up_after(_TRACES_OF_A_GUESS if is_guess else None):
                 return convert(own, ranges)
         except BundleError:
             raise

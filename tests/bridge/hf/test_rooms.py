@@ -13,7 +13,7 @@ from bridge.bundle import Manifest
 from bridge.hf import choosing, planning
 from bridge.hf.rooms import Room, Rooms
 from generating import SHARED, assert_same_tokens, prompts
-from models import BACKEND, DEVICE
+from models import BACKEND, DEVICE, convert
 
 ROOMS = Rooms.of({"batch": (1, 8), "seq": (1, 256), "window": (256, 8192)})
 
@@ -79,7 +79,7 @@ def test_a_step_writes_its_cache_in_place(stored):
 
 
 def test_another_model_with_such_a_cache_keeps_its_inputs(tmp_path):
-    def attend(self, q, new, past_keys, past_values, start):
+    def attend(q, new, past_keys, past_values, start):
         offsets = torch.arange(past_keys.shape[2], device=q.device) - start
         spread = new.index_select(2, offsets.clamp(0, new.shape[2] - 1))
         caches = (
@@ -88,13 +88,13 @@ def test_another_model_with_such_a_cache_keeps_its_inputs(tmp_path):
         return torch.nn.functional.scaled_dot_product_attention(q, *caches)
 
     example = [torch.randn(2, 4, length, 128).half() for length in (1, 1, 512, 512)]
-    bridge.export_and_build(
-        type("Step", (torch.nn.Module,), {"forward": attend})(),
+    convert(
+        attend,
         (*example, torch.tensor([5])),
         dynamic_shapes=(*[{0: "batch"}] * 4, None),
         profiles={"batch": (1, 2, 2)},
         output_dir=tmp_path,
-        options=bridge.Options(buckets={"batch": [2]}),
+        options={"buckets": {"batch": [2]}},
     )
     plans = [tmp_path / plan.file for plan in Manifest.read(tmp_path).buckets.plans]
     assert plans and not any(b".written" in path.read_bytes() for path in plans)
