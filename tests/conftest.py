@@ -7,10 +7,11 @@ from bridge.runtime import cuda
 
 
 def pytest_collection_modifyitems(items):
-    if not cuda.device_count():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="runs alone, with scripts/test -m alone -n 0"))
 
 
 @pytest.fixture(scope="session", autouse=True)

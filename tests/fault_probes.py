@@ -216,10 +216,9 @@ def missing_group_norm():
         y = GroupNormalization<num_groups = 32>(x, scale, bias)
     }"""
     model = parse(text, 21, scale=normal(320), bias=normal(320, seed=1))
-    try:
-        return is_wrong(model, {"x": normal(2, 320, 16, 16)})
-    except bridge.RunError as error:
-        return "cubin" in str(error)
+    # The conversion meets the fault itself, and builds again for this GPU alone.
+    notes = engine_of(model, {"x": normal(2, 320, 16, 16)}).report.notes
+    return any("lacked a kernel" in note for note in notes)
 
 
 def gated_bias():

@@ -126,6 +126,7 @@ print(Entry(model, Request((torch.ones(1, 4, dtype=torch.long),)), None, bridge.
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_new_process_is_ready_much_sooner(tmp_path):
     runs = []
     for name in ("first", "second"):

@@ -187,9 +187,8 @@ def test_every_gpu_can_be_chosen():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_close_frees_the_gpu_memory(tmp_path):
-    """Reads the memory of the whole GPU, so other work on it can disturb this test."""
-
     def used():
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
