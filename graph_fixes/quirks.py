@@ -21,6 +21,7 @@ class Fault(enum.StrEnum):
     DOUBLING_PRODUCTS = enum.auto()
     DOUBLING_SHIFTS = enum.auto()
     ATTENTION_BESIDE_LOOP = enum.auto()
+    ENDLESS_RECURRENCE = enum.auto()
     LATE_RESIZE = enum.auto()
     LONE_QUERY = enum.auto()
     UNFUSED_POINTWISE = enum.auto()

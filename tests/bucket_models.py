@@ -134,8 +134,13 @@ ENDINGS = {
 }
 
 
+def chain(*names):
+    """Of layers, and then an ending."""
+    layers = [LAYERS[name]() for name in names[:-1]]
+    return nn.Sequential(*layers, Step(ENDINGS[names[-1]])).eval()
+
+
 def random_model(seed):
     choose = random.Random(seed)
     names = [*choose.choices(list(LAYERS), k=3), choose.choice(list(ENDINGS))]
-    layers = [LAYERS[name]() for name in names[:-1]]
-    return nn.Sequential(*layers, Step(ENDINGS[names[-1]])).eval(), names
+    return chain(*names), names

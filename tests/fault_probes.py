@@ -7,6 +7,7 @@ probe needs a process of its own, since the fault may be a crash or a hang.
 import contextlib
 import itertools
 import random
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 
 import bridge
+import bucket_models
 import graph_fixes
 import graphs
 from bridge import cache, trt
@@ -161,6 +163,20 @@ def attention_beside_loop():
         z = LSTM<hidden_size = 8>(x, w, w)
     }"""
     return plan_bytes(parse(text, 23, w=normal(1, 32, 8).astype("f2")), n=(1, 8, 64)) is None
+
+
+def endless_recurrence():
+    model = bucket_models.chain("rnn", "causal", "as it is")
+    options = bridge.Options(verify=False, cache=False, buckets=False)
+    ranges = {"batch": (1, 2, 3), "seq": (1, 5, 12)}
+    example = bucket_models.inputs(2, 5)
+    engine = bridge.export_and_build(
+        model, example, dynamic_shapes=bucket_models.AXES, profiles=ranges, options=options
+    )
+    signal.alarm(20)  # It ends the probe, which counts as a sighting.
+    for sizes in [(2, 5), (1, 1), (3, 12), (1, 7)]:
+        engine(*(x.numpy() for x in bucket_models.inputs(*sizes)))
+    return False
 
 
 def late_resize():

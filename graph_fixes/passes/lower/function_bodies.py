@@ -16,13 +16,15 @@ import onnx_graphsurgeon as gs
 
 from graph_fixes import files, query
 from graph_fixes.passes.lower.attention_forms import is_fusable
+from graph_fixes.passes.speed.open_attention import breaks_a_loop, has_heads
 from graph_fixes.rewrite import Replacement, Rewriter, redirect, rule
 from graph_fixes.support import OPERATORS
 
 
-def _is_refused(node: gs.Node) -> bool:
+def _is_refused(node: gs.Node, edit: Rewriter) -> bool:
     if node.op == "Attention":
-        return not is_fusable(node)
+        # `open_attention` takes those that have heads.
+        return not is_fusable(node) or (not has_heads(node) and breaks_a_loop(node, edit))
     if node.op == "LayerNormalization":
         return any(not tensor.is_empty() for tensor in node.outputs[1:])
     return node.op not in OPERATORS
@@ -31,7 +33,9 @@ def _is_refused(node: gs.Node) -> bool:
 @rule()
 def function_bodies(node: gs.Node, edit: Rewriter) -> Replacement:
     opset, inputs = edit.model.opset, list({t.name: t for t in query.operands(node)}.values())
-    if not _is_refused(node) or not onnx.defs.has(node.op, opset) or query.has_subgraphs(node):
+    if not _is_refused(node, edit) or query.has_subgraphs(node):
+        return None
+    if not onnx.defs.has(node.op, opset):
         return None
     if node.op in query.RANDOM or any(t.dtype is None or t.shape is None for t in inputs):
         return None

@@ -1,13 +1,14 @@
-"""Spells half-precision Attention as two products and a softmax.
+"""Spells Attention as two products and a softmax.
 
     heads = F.scaled_dot_product_attention(q, k, v, mask)
 
     before: Attention
     after:  MatMul, Softmax, MatMul
 
-TensorRT-RTX fuses that into the same kernel as the operator, and then needs no copy of the result
-to join the heads. It is slower with a causal mask or grouped heads, so those keep the operator,
-except beside a loop where the operator would crash the builder.
+In half precision TensorRT-RTX fuses that into the same kernel as the operator, and then needs no
+copy of the result to join the heads. It is slower with a causal mask or grouped heads, so those
+keep the operator, as float32 does. Beside a loop none keeps it: there it crashes the builder, or
+the loop never ends.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ from graph_fixes.target import Target
 
 @rule("Attention")
 def open_attention(node: gs.Node, edit: Rewriter) -> Replacement:
-    if node.inputs[0].dtype not in query.HALF_TYPES or not has_heads(node):
-        return None
-    return as_products(node, edit) if _gains(node, edit.target) or _would_crash(edit) else None
+    if has_heads(node) and (_gains(node, edit.target) or breaks_a_loop(node, edit)):
+        return as_products(node, edit)
+    return None
 
 
 def as_products(node: gs.Node, edit: Rewriter) -> gs.Tensor:
@@ -63,12 +64,18 @@ def has_heads(node: gs.Node) -> bool:
     )
 
 
+def breaks_a_loop(node: gs.Node, edit: Rewriter) -> bool:
+    if "has_loop" not in edit.memory:
+        edit.memory["has_loop"] = any(each.op in query.LOOPS for each in edit.model.nodes())
+    faults = [Fault.ENDLESS_RECURRENCE] + [Fault.ATTENTION_BESIDE_LOOP] * _is_half(node)
+    return edit.memory["has_loop"] and any(map(edit.target.quirks.has, faults))
+
+
 def _gains(node: gs.Node, target: Target) -> bool:
     is_square = query.same_shape(node.inputs[0].shape, node.inputs[1].shape)
-    return target.quirks.fuses_plain_forms and is_square and not node.attrs.get("is_causal")
+    is_plain = is_square and not node.attrs.get("is_causal")
+    return target.quirks.fuses_plain_forms and _is_half(node) and is_plain
 
 
-def _would_crash(edit: Rewriter) -> bool:
-    if "has_loop" not in edit.memory:
-        edit.memory["has_loop"] = any(node.op in query.LOOPS for node in edit.model.nodes())
-    return edit.memory["has_loop"] and edit.target.quirks.has(Fault.ATTENTION_BESIDE_LOOP)
+def _is_half(node: gs.Node) -> bool:
+    return node.inputs[0].dtype in query.HALF_TYPES

@@ -57,6 +57,33 @@ def test_the_operator_stays_where_it_is_as_fast(model):
     assert "Attention" in ops(rewritten(open_attention, model))
 
 
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ("1, 4, seq, 8", ""),
+        ("1, heads, seq, 8", ""),
+        ("1, seq, 32", ", q_num_heads = 4, kv_num_heads = 4"),
+    ],
+    ids=["fixed heads", "dynamic heads", "joined heads"],
+)
+def test_no_form_stays_beside_a_loop(shape, settings, dtype):
+    text = f"""g ({dtype}[{shape}] q, {dtype}[{shape}] k, float[seq, 1, 1] x)
+                => ({dtype}[{shape}] y, float[seq, 1, 1, 1] z) {{
+        y = Attention<is_causal = 1{settings}>(q, k, k)
+        z = RNN<hidden_size = 1>(x, step, step)
+    }}"""
+    model = parse(text, 23, step=np.ones((1, 1, 1), np.float32))
+    ranges = {"seq": (1, 6, 12)} | ({"heads": (1, 4, 4)} if "heads" in shape else {})
+    sizes, numbers = (1, 6, 32) if settings else (1, 4, 6, 8), "f2" if dtype == "float16" else "f4"
+    feed = {"q": normal(*sizes).astype(numbers), "k": normal(*sizes, seed=1).astype(numbers)}
+    feed["x"] = normal(6, 1, 1)
+    engine = convert(model, (), feed, profiles=ranges)
+
+    assert {"open_attention", "function_bodies"} & {each.name for each in engine.report.passes}
+    np.testing.assert_allclose(engine.run(list(feed.values()))[0], run(model, feed)[0], atol=1e-2)
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
