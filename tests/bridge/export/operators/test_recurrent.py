@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import bridge
-from models import convert
+from models import assert_matches, convert
 from operator_checks import check
 
 RANGES = {"batch": (1, 3, 5), "seq": (1, 6, 11)}
@@ -78,6 +78,21 @@ def test_packed_sequences_whose_sizes_depend_on_the_lengths():
         to_the_longest=Packed(nn.LSTM(4, 5), lambda x: None),
         layer_on_the_data=Packed(nn.GRU(6, 5), lambda x: x.shape[1], nn.Linear(4, 6)),
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [(nn.LSTM, "fp16"), (nn.GRU, "bf16"), (nn.RNN, "fp16")]
+)
+def test_packed_sequences_in_half_precision(kind, precision):
+    def example(batch, seq):
+        return torch.randn(batch, seq, 4), torch.randint(1, seq + 1, (batch,))
+
+    model = Packed(kind(4, 5, bidirectional=True), lambda x: x.shape[1])
+    axes = ({0: "batch", 1: "seq"}, {0: "batch"})
+    settings = {"dynamic_shapes": axes, "profiles": RANGES, "make_inputs": example}
+    engine = convert(model, example(3, 6), precision=precision, **settings)
+    for sizes in [(1, 1), (4, 7), (5, 11)]:
+        assert_matches(engine, model, *example(*sizes), tolerance=3e-2)
 
 
 def test_a_packed_sequence_made_by_hand_is_refused():
