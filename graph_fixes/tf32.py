@@ -50,7 +50,7 @@ def split(model: Model, target: Target, names: Collection[str]) -> None:
     """Gives the named products float32's accuracy, as far as they can be spelled as such."""
     others = {node.name for node in model.nodes()} - set(names)
 
-    @rule("Attention", "GRU", "LSTM")
+    @rule(*_COMPOSITE)
     def opened(node: gs.Node, edit: Rewriter) -> Replacement:
         if node.name in others:
             return None

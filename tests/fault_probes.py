@@ -167,7 +167,9 @@ def attention_beside_loop():
 
 def endless_recurrence():
     model = bucket_models.chain("rnn", "causal", "as it is")
-    options = bridge.Options(verify=False, cache=False, buckets=False)
+    options = bridge.Options(
+        verify=False, cache=False, buckets=False, skip_passes=["recurrent_loop"]
+    )
     ranges = {"batch": (1, 2, 3), "seq": (1, 5, 12)}
     example = bucket_models.inputs(2, 5)
     engine = bridge.export_and_build(

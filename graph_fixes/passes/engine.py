@@ -11,7 +11,6 @@ from graph_fixes.passes.lower.integer_math import integer_math
 from graph_fixes.passes.lower.long_scatter import long_scatter
 from graph_fixes.passes.lower.low_ranks import low_ranks
 from graph_fixes.passes.lower.narrow_types import narrow_types
-from graph_fixes.passes.lower.ragged_recurrence import ragged_recurrence
 from graph_fixes.passes.lower.symbolic_expand import symbolic_expand
 from graph_fixes.passes.speed.few_pixels import few_pixels
 from graph_fixes.passes.speed.one_query import one_query
@@ -60,7 +59,6 @@ ENGINE_PASSES = (
     exact_remainder,
     late_resize,
     recurrent_loop,
-    ragged_recurrence,
     few_pixels,
     token_convolution,
     open_groups,

@@ -1,4 +1,4 @@
-"""Spells an LSTM or GRU out as a loop that does the least work in each step.
+"""Spells an LSTM, GRU or RNN out as a loop that does the least work in each step.
 
     y, (h, c) = nn.LSTM(60, 128, bidirectional=True)(x)
 
@@ -6,8 +6,9 @@
     after:  one MatMul for the inputs of all steps; then a Scan whose step is one batched MatMul
             for both directions, and the gates
 
-TensorRT's own lowering launches twice as many kernels, and launches are what a step costs. This is
-one of the engine's passes, so the bundle's graph keeps its LSTM nodes.
+TensorRT's own lowering launches twice as many kernels, and launches are what a step costs. In half
+precision it also refuses rows with lengths of their own, whose ends it fills with a float32 zero.
+This is one of the engine's passes, so the bundle's graph keeps its LSTM nodes.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _SUMMED = range(64, 129)
 _SATURATING = 3e4
 
 
-@rule("LSTM", "GRU")
+@rule("LSTM", "GRU", "RNN")
 def recurrent_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     return as_loop(node, edit) if edit.target.quirks.fuses_plain_forms else None
 
@@ -45,11 +46,10 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     bias = np.zeros((directions, 2 * width), r.dtype) if bias is None else bias
     state_bias: np.ndarray | None
     input_bias, state_bias = bias[:, :width], bias[:, width:]
-    if node.op == "LSTM":
+    if node.op != "GRU":
         input_bias, state_bias = input_bias + state_bias, None
 
-    if (length := _shared_length(node)) is not None:
-        length = edit.cast(length, np.int64)
+    length = _length(node, edit)
     shares = [
         edit.op("Add", edit.op("MatMul", x, w[d].T), input_bias[d]) for d in range(directions)
     ]
@@ -72,11 +72,14 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     body = Builder(edit.model, node)
     old = [variable(directions, x.shape[1], hidden) for _ in states]
     own_share = variable(directions, x.shape[1], width)
-    if state_bias is None:
+    if node.op == "LSTM":
         new = _lstm_step(body, own_share, r, old)
     else:
         product = body.op("MatMul", old[0], r.transpose(0, 2, 1))
-        new = _gru_step(body, own_share, body.op("Add", product, state_bias[:, None]), old)
+        if state_bias is None:
+            new = [body.op(_activation(node), body.op("Add", product, own_share))]
+        else:
+            new = _gru_step(body, own_share, body.op("Add", product, state_bias[:, None]), old)
     if hidden <= SHORT_SUM and edit.target.quirks.has(Fault.DOUBLING_PRODUCTS):
         new[0] = behind_a_scan(new[0], body)
     results = [*new, body.op("Identity", new[0])]
@@ -96,8 +99,7 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     result = edit.op("Concat", *parts, axis=1)
     if length is None:
         return [result, *finals]
-    last = edit.squeeze(edit.op("Max", edit.op("Sub", length, 1), 0), 0)
-    ended, has_steps = edit.op("Gather", steps, last, axis=0), edit.op("Greater", length, 0)
+    ended, has_steps = _last_step(steps, length, edit), edit.op("Greater", length, 0)
     if waits:
         finals[0] = edit.op("Where", np.reshape(backwards, (-1, 1, 1)), finals[0], ended)
     else:
@@ -106,27 +108,35 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
 
 
 def _is_plain(node: gs.Node) -> bool:
-    attrs = {"linear_before_reset": int(node.op == "LSTM"), **node.attrs}
-    settings = {
-        key: value for key, value in attrs.items() if key not in ("direction", "hidden_size")
-    }
+    settings = {"linear_before_reset": int(node.op != "GRU"), **node.attrs}
+    own = ["direction", "hidden_size"]
+    if node.op == "RNN" and _activation(node):
+        own.append("activations")
     weights = [query.operand(node, index) for index in (1, 2, 3)]
     return (
-        all(_USUAL.get(key) == value for key, value in settings.items())
+        all(key in own or _USUAL.get(key) == value for key, value in settings.items())
         and all(weight is None or isinstance(weight, gs.Constant) for weight in weights)
-        # Lengths for each row, and peepholes.
-        and (query.operand(node, 4) is None or _shared_length(node) is not None)
+        # Peepholes.
         and query.operand(node, 7) is None
         and query.rank(node.inputs[0]) == 3
     )
 
 
-def _shared_length(node: gs.Node) -> gs.Tensor | None:
-    """The one length of all rows, as a padded time axis has it."""
-    lengths = query.operand(node, 4)
-    if expand := query.producer(lengths, "Expand"):
-        lengths = expand.inputs[0]
-    return lengths if lengths is not None and query.same_shape(lengths.shape, [1]) else None
+def _activation(rnn: gs.Node) -> str:
+    """Empty unless both directions have the same, and it is one of PyTorch's."""
+    first, *others = rnn.attrs.get("activations", ["Tanh"])
+    return first if first in ("Relu", "Tanh") and set(others) <= {first} else ""
+
+
+def _length(node: gs.Node, edit: Rewriter) -> gs.Tensor | None:
+    """[1] where all rows share it, as on a padded time axis; else [rows, 1]."""
+    if (lengths := query.operand(node, 4)) is None:
+        return None
+    expand = query.producer(lengths, "Expand")
+    shared = expand.inputs[0] if expand else lengths
+    if query.same_shape(shared.shape, [1]):
+        return edit.cast(shared, np.int64)
+    return edit.unsqueeze(edit.cast(lengths, np.int64), 1)
 
 
 def _is_zero(state: gs.Tensor | None) -> bool:
@@ -144,8 +154,20 @@ def _in_order(
         return steps
     if length is None:
         return edit.op("Slice", steps, [-1], [-END], [0], [-1])
-    places = edit.op("Sub", edit.op("Sub", length, 1), edit.arange(edit.size(steps, 0)))
-    return edit.op("Gather", steps, edit.op("Max", places, 0), axis=0)
+    last, count = edit.op("Sub", length, 1), edit.size(steps, 0)
+    if query.rank(length) == 1:
+        places = edit.op("Max", edit.op("Sub", last, edit.arange(count)), 0)
+        return edit.op("Gather", steps, places, axis=0)
+    places = edit.op("Max", edit.op("Sub", last, edit.positions(count, 0, len(steps.shape))), 0)
+    return edit.op("GatherElements", steps, edit.op("Expand", places, edit.shape(steps)), axis=0)
+
+
+def _last_step(steps: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
+    last = edit.op("Max", edit.op("Sub", length, 1), 0)
+    if query.rank(length) == 1:
+        return edit.op("Gather", steps, edit.squeeze(last, 0), axis=0)
+    places = edit.op("Expand", last, edit.vector(1, edit.shape(steps, 1)))
+    return edit.squeeze(edit.op("GatherElements", steps, places, axis=0), 0)
 
 
 def _is_early(steps: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:

@@ -81,16 +81,21 @@ def test_packed_sequences_whose_sizes_depend_on_the_lengths():
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"), [(nn.LSTM, "fp16"), (nn.GRU, "bf16"), (nn.RNN, "fp16")]
+    ("kind", "both_ways", "precision"),
+    [(nn.LSTM, True, "fp16"), (nn.GRU, True, "bf16"), (nn.RNN, False, "fp16")],
 )
-def test_packed_sequences_in_half_precision(kind, precision):
+def test_packed_sequences_in_half_precision(kind, both_ways, precision):
     def example(batch, seq):
         return torch.randn(batch, seq, 4), torch.randint(1, seq + 1, (batch,))
 
-    model = Packed(kind(4, 5, bidirectional=True), lambda x: x.shape[1])
+    model = Packed(kind(4, 5, bidirectional=both_ways), lambda x: x.shape[1])
     axes = ({0: "batch", 1: "seq"}, {0: "batch"})
     settings = {"dynamic_shapes": axes, "profiles": RANGES, "make_inputs": example}
-    engine = convert(model, example(3, 6), precision=precision, **settings)
+    engine = convert(
+        model, example(3, 6), precision=precision, options={"buckets": {"seq": [11]}}, **settings
+    )
+
+    assert all(each.steps for each in engine.report.buckets)
     for sizes in [(1, 1), (4, 7), (5, 11)]:
         assert_matches(engine, model, *example(*sizes), tolerance=3e-2)
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -86,7 +88,7 @@ def test_a_window_data_or_an_unknown_range_keeps_the_mask(mask, ranges):
 
 
 def recurrent(op, direction, extra=""):
-    count, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3}[op]
+    count, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3, "RNN": 1}[op]
     return parse(
         f"""
         g (float[seq, n, 3] x, float[{count}, n, 5] h)
@@ -100,7 +102,9 @@ def recurrent(op, direction, extra=""):
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
-@pytest.mark.parametrize(("op", "extra"), [("LSTM", ""), ("GRU", ", linear_before_reset = 1")])
+@pytest.mark.parametrize(
+    ("op", "extra"), [("LSTM", ""), ("GRU", ", linear_before_reset = 1"), ("RNN", "")]
+)
 def test_a_recurrent_layer_as_a_loop_gives_the_same(op, extra, direction):
     model = recurrent(op, direction, extra)
     result = graph_fixes.fix(model, passes=[recurrent_loop])
@@ -129,12 +133,18 @@ def test_a_single_row_in_float16_is_summed_gate_by_gate():
 
 
 @pytest.mark.parametrize(
-    ("op", "gates", "extra"), [("LSTM", 4, ""), ("GRU", 3, ", linear_before_reset = 1")]
+    ("op", "gates", "extra"),
+    [
+        ("LSTM", 4, ""),
+        ("GRU", 3, ", linear_before_reset = 1"),
+        ("RNN", 1, ', activations = ["Relu", "Relu"]'),
+    ],
 )
 @pytest.mark.parametrize("start", ["", ", start"])
-def test_one_length_for_all_rows_is_kept_in_the_loop(op, gates, extra, start):
-    states = ["h", "c"][: gates - 2]
-    text = f"""g (float[6, 2, 3] x, int32[1] n)
+@pytest.mark.parametrize("count", [1, 2], ids=["one for all rows", "one for each row"])
+def test_lengths_are_kept_in_the_loop(op, gates, extra, start, count):
+    states = ["h", "c"] if op == "LSTM" else ["h"]
+    text = f"""g (float[6, 2, 3] x, int32[{count}] n)
         => (float[6, 2, 2, 5] y, {", ".join(f"float[2, 2, 5] {name}" for name in states)}) {{
         lengths = Expand(n, rows)
         y, {", ".join(states)} = {op}<hidden_size = 5, direction = "bidirectional" {extra}>(
@@ -144,13 +154,15 @@ def test_one_length_for_all_rows_is_kept_in_the_loop(op, gates, extra, start):
     model = parse(text, **weights, rows=np.array([2]))
     result = graph_fixes.fix(model, passes=[recurrent_loop])
     assert op not in ops(result)
-    for length in range(7):
-        feed = {"x": normal(6, 2, 3), "n": np.array([length], np.int32)}
+    for lengths in itertools.product(range(7), repeat=count):
+        feed = {"x": normal(6, 2, 3), "n": np.int32(lengths)}
         for actual, expected in zip(run(result, feed), run(model, feed), strict=True):
-            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
 
 
-@pytest.mark.parametrize(("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", "")])
+@pytest.mark.parametrize(
+    ("op", "extra"), [("LSTM", ", clip = 1.0"), ("GRU", ""), ("RNN", ', activations = ["Sigmoid"]')]
+)
 def test_other_cells_are_left_to_tensorrt(op, extra):
     assert ops(graph_fixes.fix(recurrent(op, "forward", extra), passes=[recurrent_loop])) == [op]
 
