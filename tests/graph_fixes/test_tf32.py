@@ -44,6 +44,18 @@ def test_a_split_product_is_as_exact_in_tf32_as_in_float32(call):
     assert 1e-4 < whole < 5e-4 and split < 1e-6
 
 
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("LSTM", 4)])
+def test_a_recurrent_layer_is_split_also_where_its_rows_have_lengths(op, gates):
+    text = f"""g (float[6, 2, 8] x) => (float[6, 1, 2, 8] y) {{
+        y = {op}<hidden_size = 8>(x, w, w, "", lengths)
+    }}"""
+    model = parse(text, w=normal(1, gates * 8, 8) / 3, lengths=np.int32([6, 4]))
+    feed = {"x": normal(6, 2, 8)}
+    [expected] = run(model, feed)
+    whole, split = (abs(in_tf32(model, feed, is_split=s) - expected).max() for s in (False, True))
+    assert split < 1e-5 < whole
+
+
 def test_infinity_nan_and_huge_values_come_through_a_split():
     model, feed = product("MatMul(x, w)")
     feed["x"][:4, 0] = np.inf, -np.inf, np.nan, 1e37
