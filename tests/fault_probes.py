@@ -162,7 +162,9 @@ def attention_beside_loop():
         y = Attention<is_causal = 1>(q, k, v)
         z = LSTM<hidden_size = 8>(x, w, w)
     }"""
-    return plan_bytes(parse(text, 23, w=normal(1, 32, 8).astype("f2")), n=(1, 8, 64)) is None
+    model = parse(text, 23, w=normal(1, 32, 8).astype("f2"))
+    with without(Fault.ENDLESS_RECURRENCE):  # It has the same workaround.
+        return plan_bytes(model, n=(1, 8, 64)) is None
 
 
 def endless_recurrence():
