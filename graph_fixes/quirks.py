@@ -71,16 +71,17 @@ class Quirks:
 
 HOPPER = (9, 0)
 
-_RTX_1_5 = Quirks(
+_RTX = Quirks(
     "TensorRT-RTX",
     frozenset(Fault),
     lacks=frozenset({"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"}),
     compiles_on_load=True,
     fuses_plain_forms=True,
 )
+_RTX_1_5 = replace(_RTX, faults=_RTX.faults - {Fault.GATED_BIAS, Fault.MISSING_GROUP_NORM})
 _RTX_1_6 = replace(
-    _RTX_1_5,
-    faults=_RTX_1_5.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.LONE_QUERY},
+    _RTX,
+    faults=_RTX.faults - {Fault.LINEAR_GRID_SAMPLE, Fault.LONE_QUERY},
     writes_in_place=True,
 )
 # From NVIDIA's documentation and the parser's source; never run. It keeps the workarounds for the
@@ -92,7 +93,7 @@ CLASSIC = Quirks(
     has_plugins=True,
 )
 # Every fault and every gap that was ever seen. A graph mended for this suits any library.
-CAUTIOUS = replace(_RTX_1_5, is_known=False)
+CAUTIOUS = replace(_RTX, is_known=False)
 
 # Module -> (first release, last release, quirks).
 _TABLE = {
