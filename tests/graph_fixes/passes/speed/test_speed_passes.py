@@ -157,7 +157,7 @@ def test_lengths_are_kept_in_the_loop(op, gates, extra, start, count):
     for lengths in itertools.product(range(7), repeat=count):
         feed = {"x": normal(6, 2, 3), "n": np.int32(lengths)}
         for actual, expected in zip(run(result, feed), run(model, feed), strict=True):
-            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
+            np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(
