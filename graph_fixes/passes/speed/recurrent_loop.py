@@ -17,7 +17,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from graph_fixes import query
-from graph_fixes.build import END, Builder
+from graph_fixes.build import END, Builder, Operand
 from graph_fixes.passes.workarounds.short_chains import SHORT_SUM, behind_a_scan
 from graph_fixes.quirks import Fault
 from graph_fixes.rewrite import Replacement, Rewriter, rule
@@ -44,10 +44,9 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     directions, width, hidden = r.shape
     bias = query.constant(query.operand(node, 3))
     bias = np.zeros((directions, 2 * width), r.dtype) if bias is None else bias
-    state_bias: np.ndarray | None
     input_bias, state_bias = bias[:, :width], bias[:, width:]
     if node.op != "GRU":
-        input_bias, state_bias = input_bias + state_bias, None
+        input_bias = input_bias + state_bias
 
     length = _length(node, edit)
     shares = [
@@ -74,12 +73,10 @@ def as_loop(node: gs.Node, edit: Rewriter) -> Replacement:
     own_share = variable(directions, x.shape[1], width)
     if node.op == "LSTM":
         new = _lstm_step(body, own_share, r, old)
+    elif node.op == "GRU":
+        new = _gru_step(body, own_share, _projected(body, old[0], r, state_bias[:, None]), old)
     else:
-        product = body.op("MatMul", old[0], r.transpose(0, 2, 1))
-        if state_bias is None:
-            new = [body.op(_activation(node), body.op("Add", product, own_share))]
-        else:
-            new = _gru_step(body, own_share, body.op("Add", product, state_bias[:, None]), old)
+        new = [body.op(_activation(node), _projected(body, old[0], r, own_share))]
     if hidden <= SHORT_SUM and edit.target.quirks.has(Fault.DOUBLING_PRODUCTS):
         new[0] = behind_a_scan(new[0], body)
     results = [*new, body.op("Identity", new[0])]
@@ -180,6 +177,10 @@ def _holding(shares: gs.Tensor, length: gs.Tensor, edit: Rewriter) -> gs.Tensor:
     return edit.op("Where", _is_early(shares, length, edit), shares, gates.astype(shares.dtype))
 
 
+def _projected(body: Builder, state: gs.Tensor, r: np.ndarray, added: Operand) -> gs.Tensor:
+    return body.op("Add", body.op("MatMul", state, r.transpose(0, 2, 1)), added)
+
+
 def _gates(both: gs.Tensor, count: int, body: Builder) -> list[gs.Tensor]:
     hidden = both.shape[2] // count
     return [body.slice(both, 2, gate * hidden, (gate + 1) * hidden) for gate in range(count)]
@@ -187,7 +188,7 @@ def _gates(both: gs.Tensor, count: int, body: Builder) -> list[gs.Tensor]:
 
 def _lstm_gates(body: Builder, own: gs.Tensor, r: np.ndarray, state: gs.Tensor) -> list[gs.Tensor]:
     if state.shape[1] != 1 or r.dtype != np.float16 or r.shape[2] not in _SUMMED:
-        return _gates(body.op("Add", body.op("MatMul", state, r.transpose(0, 2, 1)), own), 4, body)
+        return _gates(_projected(body, state, r, own), 4, body)
     # For a single row, a float32 sum for each gate is 5% faster than the product.
     row, gates = body.cast(body.unsqueeze(state, 2), np.float32), []
     for weights, share in zip(np.split(r[:, None], 4, axis=2), _gates(own, 4, body), strict=True):

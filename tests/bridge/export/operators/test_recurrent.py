@@ -8,6 +8,7 @@ from models import assert_matches, convert
 from operator_checks import check
 
 RANGES = {"batch": (1, 3, 5), "seq": (1, 6, 11)}
+PACKED_AXES = ({0: "batch", 1: "seq"}, {0: "batch"})
 
 
 class WithState(nn.Module):
@@ -44,13 +45,12 @@ class Sorted(nn.Module):
         return self.rnn(packed)[1]
 
 
+def with_lengths(batch, seq):
+    return torch.randn(batch, seq, 4), torch.randint(1, seq + 1, (batch,))
+
+
 def check_packed(**layers):
-    check(
-        lambda batch, seq: (torch.randn(batch, seq, 4), torch.randint(1, seq + 1, (batch,))),
-        ({0: "batch", 1: "seq"}, {0: "batch"}),
-        RANGES,
-        **layers,
-    )
+    check(with_lengths, PACKED_AXES, RANGES, **layers)
 
 
 def test_layers_with_a_dynamic_length():
@@ -85,19 +85,14 @@ def test_packed_sequences_whose_sizes_depend_on_the_lengths():
     [(nn.LSTM, True, "fp16"), (nn.GRU, True, "bf16"), (nn.RNN, False, "fp16")],
 )
 def test_packed_sequences_in_half_precision(kind, both_ways, precision):
-    def example(batch, seq):
-        return torch.randn(batch, seq, 4), torch.randint(1, seq + 1, (batch,))
-
     model = Packed(kind(4, 5, bidirectional=both_ways), lambda x: x.shape[1])
-    axes = ({0: "batch", 1: "seq"}, {0: "batch"})
-    settings = {"dynamic_shapes": axes, "profiles": RANGES, "make_inputs": example}
-    engine = convert(
-        model, example(3, 6), precision=precision, options={"buckets": {"seq": [11]}}, **settings
-    )
+    settings = {"dynamic_shapes": PACKED_AXES, "profiles": RANGES, "make_inputs": with_lengths}
+    options = {"buckets": {"seq": [11]}}
+    engine = convert(model, with_lengths(3, 6), precision=precision, options=options, **settings)
 
     assert all(each.steps for each in engine.report.buckets)
     for sizes in [(1, 1), (4, 7), (5, 11)]:
-        assert_matches(engine, model, *example(*sizes), tolerance=3e-2)
+        assert_matches(engine, model, *with_lengths(*sizes), tolerance=3e-2)
 
 
 def test_a_packed_sequence_made_by_hand_is_refused():
